@@ -243,7 +243,7 @@ class Cluster:
 
     def _add_link(self, host: str) -> None:
         if self._delay_ms:
-            line = [*_PYTHON, Path(__file__).with_name("delay_line.py"), f"in-{host}", f"to-{host}"]
+            line = [*_PYTHON, str(Path(__file__).with_name("delay_line.py")), f"in-{host}", f"to-{host}"]
             self._await_fixture(self.popen([*line, str(self._delay_ms)], **_UNTIL_CLOSED))
         else:
             self.shell(f"ip link add name in-{host} type veth peer name to-{host}")
