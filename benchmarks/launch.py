@@ -1,0 +1,135 @@
+"""Starts one library's ranks, on this machine or on namespace hosts, and collects their samples.
+
+ringreduce is started by `ringrun`, with no settings. Horovod and gloo have their defaults and are told which
+interface to use. Open MPI gets what was found to make it fastest. All get the same number of threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import horovod_environment
+from benchmarks.libraries import HOROVOD, MPI4PY, OURS
+from benchmarks.rows import Layout
+from benchmarks.worker import JOB_FILE, SAMPLES_FILE, Job, Series
+from tests.support import hosts
+
+ROOT = Path(__file__).parents[1]
+CORES = len(os.sched_getaffinity(0))
+TIMEOUT_SECONDS = 180
+
+
+class Link(NamedTuple):
+    title: str
+    rate: str | None = None
+    delay_ms: float = 0
+    has_targets: bool = False
+
+
+LINKS = {
+    "1gbit": Link("1 Gbit/s links", "1gbit", has_targets=True),
+    "unshaped": Link("unshaped links"),
+    "delay": Link("1 Gbit/s links, 1 ms each way", "1gbit", delay_ms=1),
+}
+
+
+class Failed(Exception):
+    pass
+
+
+def threads_per_rank(layout: Layout) -> int:
+    return max(1, CORES // layout.ranks)
+
+
+def run(
+    library: str, rows: dict[str, dict[str, Any]], layout: Layout, link: Link | None, quick: bool
+) -> list[Series]:
+    """One launch, on this machine if there is no `link`."""
+    interface = hosts.INTERFACE if link else "lo"
+    job = Job(library, link is not None, rows, layout.ranks, threads_per_rank(layout), interface, quick)
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        Path(folder, JOB_FILE).write_text(json.dumps(dataclasses.asdict(job)))
+        worker = ["-m", "benchmarks.worker", folder]
+        try:
+            with _started(job, worker, layout, link, stdout=log, stderr=log, cwd=ROOT) as process:
+                status = process.wait(TIMEOUT_SECONDS)
+                outcome = f"exit status {status}"
+        except subprocess.TimeoutExpired:
+            status, outcome = 1, f"no end after {TIMEOUT_SECONDS} s"
+        if status == 0 and Path(folder, SAMPLES_FILE).exists():
+            return [Series(**series) for series in json.loads(Path(folder, SAMPLES_FILE).read_text())]
+        log.seek(0)
+        raise Failed(f"{outcome}\n{''.join(log.readlines()[-40:])}")
+
+
+@contextlib.contextmanager
+def _started(
+    job: Job, worker: list[str], layout: Layout, link: Link | None, **options: Any
+) -> Iterator[subprocess.Popen[Any]]:
+    env = {"OMP_NUM_THREADS": str(job.threads), "MKL_NUM_THREADS": str(job.threads)}
+    if link:
+        with hosts.Cluster(layout.hosts, rate=link.rate, delay_ms=link.delay_ms) as cluster:
+            slots = ",".join(f"{host}:{layout.ranks_per_host}" for host in cluster.hosts)
+            yield cluster.popen([*_python_on_ranks(job, slots), *worker], env=env, **options)
+    else:
+        options |= {"env": {**os.environ, **env}, "stdin": subprocess.DEVNULL, "start_new_session": True}
+        with subprocess.Popen([*_python_on_ranks(job, None), *worker], **options) as launcher:
+            try:
+                yield launcher
+            finally:
+                _stop(launcher)
+
+
+def _stop(launcher: subprocess.Popen[Any]) -> None:
+    launcher.terminate()  # Lets it end its ranks, which have process groups of their own.
+    try:
+        launcher.wait(10)
+    except subprocess.TimeoutExpired:
+        os.killpg(launcher.pid, signal.SIGKILL)
+
+
+def _python_on_ranks(job: Job, slots: str | None) -> list[str]:
+    if job.library == HOROVOD:
+        programs = horovod_environment.prefix() / "bin"
+        where = ["-launcher", "ssh", "-launcher-exec", "ssh", "-hosts", slots] if slots else []
+        interface = ["-genv", "UCX_NET_DEVICES", job.interface]
+        return [
+            str(programs / "mpiexec"),
+            "-np",
+            str(job.ranks),
+            *where,
+            *interface,
+            str(programs / "python"),
+        ]
+    where = ["-np", str(job.ranks), *(["-H", slots] if slots else [])]
+    programs = Path(sys.executable).parent
+    if job.library == OURS:
+        return [str(programs / "ringrun"), *where, sys.executable]
+    return [str(programs / "mpirun"), *where, *_open_mpi_flags(job), sys.executable]
+
+
+def _open_mpi_flags(job: Job) -> list[str]:
+    """For bare mpi4py, and for gloo, whose ranks mpirun only starts and lines up."""
+    crowded = job.ranks > CORES
+    settings = {"pml": "ob1", "btl": "self,sm", "mpi_yield_when_idle": str(int(crowded))}
+    if job.cluster:
+        settings["btl"] += ",tcp"
+        settings["btl_tcp_if_include"] = job.interface
+        settings["btl_tcp_flags"] = "send,inplace,need-ack,need-csum"  # Else allreduce gets half the wire.
+        settings["coll"] = "^han"  # Three times slower at two ranks per host.
+    flags = ["--allow-run-as-root", "--oversubscribe", "-x", "OMP_NUM_THREADS", "-x", "MKL_NUM_THREADS"]
+    flags += ["-x", f"GLOO_SOCKET_IFNAME={job.interface}"]
+    # Pinning suits bare MPI. It would starve gloo's threads, and every namespace host would pick core 0.
+    if job.library != MPI4PY or job.cluster or crowded or job.threads > 1:
+        flags += ["--bind-to", "none"]
+    return flags + [word for setting in settings.items() for word in ("--mca", *setting)]
