@@ -1,0 +1,5 @@
+import sys
+
+from ringreduce.launcher.cli import main
+
+sys.exit(main())

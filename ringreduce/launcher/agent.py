@@ -1,0 +1,144 @@
+"""ringrun's deputy on one host. When its channel closes, for whatever reason, it ends all that it started."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import signal
+import socket
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any
+
+from ringreduce.errors import RingreduceError
+from ringreduce.launcher import probe
+from ringreduce.launcher.channel import Channel, Message
+from ringreduce.launcher.children import Children
+from ringreduce.launcher.host_job import HostJob
+from ringreduce.mpi import devices, library, tuning
+from ringreduce.version import __version__
+
+GRACE = 5.0  # Seconds between a signal that a rank can handle and SIGKILL.
+
+
+class Agent:
+    """Each `on_KIND` method serves one kind of message. What it returns answers a message that has a ticket."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._children = Children()
+        self._library = library.default()
+        self._library.mpiexec()  # Report its absence now.
+        self._jobs: dict[int, HostJob] = {}
+        self._listener: asyncio.Server | None = None
+
+    async def serve(self) -> None:
+        tasks = set()
+        try:
+            while message := await self._channel.receive():
+                tasks.add(task := asyncio.create_task(self._handle(message)))
+                task.add_done_callback(tasks.discard)
+        finally:
+            jobs = list(self._jobs.values())
+            await asyncio.gather(*(job.end_ranks(signal.SIGTERM, GRACE) for job in jobs))
+            await asyncio.gather(*(job.clear() for job in jobs))
+            await self._children.kill_all()
+
+    async def _handle(self, message: Message) -> None:
+        try:
+            result = await getattr(self, f"on_{message['kind']}")(message)
+        except (OSError, RingreduceError) as error:
+            self._channel.send("refusal", reason=str(error))
+        else:
+            if "ticket" in message:
+                self._channel.send("answer", ticket=message["ticket"], result=result)
+
+    async def on_survey(self, message: Message) -> Message:
+        """Describe this host's networks, and listen for the other agents' probes."""
+        self._listener = await probe.listen(message["secret"])
+        chosen = tuning.configured(self._library, os.environ) | dict(os.environ)
+        return {
+            "interfaces": [dataclasses.asdict(each) for each in devices.interfaces()],
+            "ports": [dataclasses.asdict(each) for each in devices.rdma_ports()],
+            "probe_port": self._listener.sockets[0].getsockname()[1],
+            "choices": {name: chosen[name] for name in message["choices"] if chosen.get(name)},
+        }
+
+    async def on_probe(self, message: Message) -> list[str | None]:
+        secret, source, timeout = message["secret"], message["source"], message["timeout"]
+        targets = message["targets"]
+        return await asyncio.gather(*(probe.attempt(secret, source, *target, timeout) for target in targets))
+
+    async def on_stop_listening(self, message: Message) -> None:
+        assert self._listener
+        self._listener.close()
+
+    async def on_prepare(self, message: Message) -> None:
+        self._jobs[message["job"]] = HostJob(message, self._channel, self._children, self._library)
+
+    async def on_mpiexec(self, message: Message) -> None:
+        if job := self._jobs.get(message["job"]):
+            job.start_mpiexec(message["placement"], message["arguments"])
+
+    async def on_daemon(self, message: Message) -> None:
+        if job := self._jobs.get(message["job"]):
+            job.start_daemon(message["script"])
+
+    async def on_stdin(self, message: Message) -> None:
+        if job := self._jobs.get(message["job"]):
+            job.feed(message["text"])
+
+    async def on_signal(self, message: Message) -> None:
+        for job in self._jobs.values():
+            job.signal_ranks(message["number"])
+
+    async def on_end(self, message: Message) -> None:
+        if job := self._jobs.get(message["job"]):
+            await job.end_ranks(message["number"], GRACE)
+
+    async def on_clear(self, message: Message) -> None:
+        if job := self._jobs.pop(message["job"], None):
+            await job.clear()
+
+    def introduction(self) -> dict[str, Any]:
+        # Two names are one host if they share a kernel, a network and a host name.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        identity = f"{boot} {os.readlink('/proc/self/ns/net')} {socket.gethostname()}"
+        return {
+            "identity": identity,
+            "vendor": self._library.vendor.value,
+            "library": str(self._library.path),
+        }
+
+
+async def _run(opening: Awaitable[Channel]) -> None:
+    channel = await opening
+    channel.send("hello", version=__version__)  # Every version must understand this line.
+    try:
+        agent = Agent(channel)
+    except RingreduceError as error:
+        channel.send("refusal", reason=str(error))
+        return
+    channel.send("ready", **agent.introduction())
+    serving = asyncio.create_task(agent.serve())
+    loop = asyncio.get_running_loop()
+
+    def leave() -> None:
+        serving.cancel()
+        for number in ending:
+            loop.add_signal_handler(number, lambda: None)  # A second signal must not cut the clean-up short.
+
+    for number in (ending := (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)):
+        loop.add_signal_handler(number, leave)
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+
+
+def serve_socket(connection: socket.socket) -> None:
+    asyncio.run(_run(Channel.over_socket(connection)))
+
+
+def serve_standard_streams() -> None:
+    asyncio.run(_run(Channel.over_pipes(os.dup(0), os.dup(1))))

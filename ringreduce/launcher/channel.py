@@ -1,0 +1,75 @@
+"""Messages between ringrun and an agent: one JSON object a line, over ssh, srun or a socket pair.
+
+Strings travel as the bytes that the operating system has for them, whatever the two locales are.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from typing import Any
+
+Message = dict[str, Any]
+
+_START = b'{"kind": '
+_LONGEST_LINE = 1 << 24  # An environment and a command line of the largest size that Linux allows.
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    return os.fsencode(json.dumps({"kind": kind, **fields}, ensure_ascii=False)) + b"\n"
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._closed = False
+
+    @classmethod
+    async def over_socket(cls, connection: socket.socket) -> Channel:
+        return cls(*await asyncio.open_connection(sock=connection, limit=_LONGEST_LINE))
+
+    @classmethod
+    async def over_pipes(cls, incoming: int, outgoing: int) -> Channel:
+        return cls(await pipe_reader(incoming, _LONGEST_LINE), await pipe_writer(outgoing))
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Queue a message. If the other end is gone, receive() says so."""
+        if not (self._closed or self._writer.is_closing()):
+            self._writer.write(encode(kind, **fields))
+
+    async def drain(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._writer.drain()
+
+    async def receive(self) -> Message | None:
+        """The next message, or None when the other end is gone."""
+        with contextlib.suppress(OSError):
+            while (line := await self._reader.readline()).endswith(b"\n"):
+                if (start := line.find(_START)) >= 0:  # Login scripts print greetings.
+                    message: Message = json.loads(os.fsdecode(line[start:]))
+                    return message
+        return None
+
+    def close(self) -> None:
+        """Send no more. Messages from the other end still arrive."""
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._writer.write_eof()
+
+
+async def pipe_reader(descriptor: int, limit: int = 1 << 16) -> asyncio.StreamReader:
+    reader = asyncio.StreamReader(limit)
+    pipe = os.fdopen(descriptor, "rb", 0)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+    return reader
+
+
+async def pipe_writer(descriptor: int) -> asyncio.StreamWriter:
+    loop = asyncio.get_running_loop()
+    pipe = os.fdopen(descriptor, "wb", 0)
+    transport, protocol = await loop.connect_write_pipe(asyncio.streams.FlowControlMixin, pipe)
+    return asyncio.StreamWriter(transport, protocol, None, loop)

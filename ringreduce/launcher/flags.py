@@ -1,0 +1,187 @@
+"""ringrun's command line, which takes all of horovodrun's."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from ringreduce import settings
+from ringreduce.launcher.failure import USAGE, LaunchError
+from ringreduce.version import __version__
+
+_MPI_ONLY = "ringreduce always starts its ranks through MPI"
+_AUTOMATIC = "ringreduce decides this by itself"
+_NO_AUTOTUNE = "there is no autotuner"
+_NO_TIMELINE = "there is no timeline yet"
+_NO_STALL_CHECK = "there is no stall check yet"
+_NO_ELASTIC = "there is no elastic training yet"
+
+# horovodrun's flags that change nothing here: spellings -> (number of values, why, Horovod's variable).
+NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
+    "--gloo": (0, _MPI_ONLY, None),
+    "--jsrun": (0, _MPI_ONLY, None),
+    "--gloo-timeout-seconds": (1, _MPI_ONLY, "GLOO_TIMEOUT_SECONDS"),
+    "--disable-cache": (0, "the checks before a start are never cached", None),
+    "--cycle-time-ms": (1, "work starts when it is submitted, without a cycle", "CYCLE_TIME"),
+    "--hierarchical-allgather --no-hierarchical-allgather": (0, _AUTOMATIC, "HIERARCHICAL_ALLGATHER"),
+    "--torus-allreduce --no-torus-allreduce": (0, _AUTOMATIC, "TORUS_ALLREDUCE"),
+    "--mpi-threads-disable --no-mpi-threads-disable": (0, "MPI's threads are needed", "MPI_THREADS_DISABLE"),
+    "--num-nccl-streams": (1, _AUTOMATIC, "NUM_NCCL_STREAMS"),
+    "--thread-affinity": (1, "the background thread is not pinned", "THREAD_AFFINITY"),
+    "--autotune --no-autotune": (0, _NO_AUTOTUNE, "AUTOTUNE"),
+    "--autotune-log-file": (1, _NO_AUTOTUNE, "AUTOTUNE_LOG"),
+    "--autotune-warmup-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_WARMUP_SAMPLES"),
+    "--autotune-steps-per-sample": (1, _NO_AUTOTUNE, "AUTOTUNE_STEPS_PER_SAMPLE"),
+    "--autotune-bayes-opt-max-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_BAYES_OPT_MAX_SAMPLES"),
+    "--autotune-gaussian-process-noise": (1, _NO_AUTOTUNE, "AUTOTUNE_GAUSSIAN_PROCESS_NOISE"),
+    "--timeline-filename": (1, _NO_TIMELINE, "TIMELINE"),
+    "--timeline-mark-cycles --no-timeline-mark-cycles": (0, _NO_TIMELINE, "TIMELINE_MARK_CYCLES"),
+    "--stall-check --no-stall-check": (0, _NO_STALL_CHECK, "STALL_CHECK_DISABLE"),
+    "--stall-check-warning-time-seconds": (1, _NO_STALL_CHECK, "STALL_CHECK_TIME_SECONDS"),
+    "--stall-check-shutdown-time-seconds": (1, _NO_STALL_CHECK, "STALL_SHUTDOWN_TIME_SECONDS"),
+    "--min-np --min-num-proc": (1, _NO_ELASTIC, None),
+    "--max-np --max-num-proc": (1, _NO_ELASTIC, None),
+    "--slots-per-host": (1, _NO_ELASTIC, None),
+    "--host-discovery-script": (1, _NO_ELASTIC, None),
+    "--reset-limit": (1, _NO_ELASTIC, None),
+    "--blacklist-cooldown-range": (2, _NO_ELASTIC, None),
+    "--elastic-timeout": (1, _NO_ELASTIC, "ELASTIC_TIMEOUT"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LaunchError(f"{message}. See `ringrun --help`.", USAGE)
+
+
+class _Ignore(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        namespace.notes = {**namespace.notes, option_string: self.const}
+
+
+def _typed(flag: str, kind: settings.Kind) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return kind.parse(flag, text)
+        except ValueError as error:
+            raise LaunchError(str(error), USAGE) from None
+
+    return parse
+
+
+def build() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ringrun",
+        usage="ringrun -np N [-H HOST:SLOTS,...] [options] COMMAND...",
+        description="Run a command as N ranks, on this host or on many.",
+        epilog="horovodrun's other flags are accepted, each with a line that says why it has no effect.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(notes={})
+    add = parser.add_argument
+    add(
+        "-np", "-n", "--num-proc", metavar="N", type=_typed("-np", settings.integer(1)), help="ranks to start"
+    )
+    add(
+        "-x",
+        dest="exports",
+        metavar="NAME[=VALUE]",
+        action="append",
+        default=[],
+        help="give the ranks a variable",
+    )
+    add("--config-file", metavar="FILE", help="take flags from YAML; the command line wins")
+    add("--dry-run", action="store_true", help="print the plan; contact no host and start nothing")
+    add("--verbose", action="store_true", help="say which MPI and which network are used")
+    add("-cb", "--check-build", action="store_true", help="list the MPI, frameworks and GPU libraries found")
+    add("-v", "--version", action="version", version=__version__)
+    add("--mpi", action="store_true", help=argparse.SUPPRESS)  # What happens anyway.
+
+    add = parser.add_argument_group("hosts (default: the Slurm allocation, or this host)").add_argument
+    add("-H", "--hosts", metavar="HOST:SLOTS,...")
+    add("-hostfile", "--hostfile", metavar="FILE", help="one `host slots=N` a line")
+    add("-p", "--ssh-port", metavar="PORT", type=_typed("--ssh-port", settings.integer(1, 65535)))
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add(
+        "--network-interface",
+        "--network-interfaces",
+        dest="interfaces",
+        metavar="NAME,...",
+        action="append",
+        default=[],
+        help="choose among these interfaces or subnets only",
+    )
+    add("--tcp", action="store_true", help="use sockets, never RDMA")
+    add("--mpi-args", metavar="'ARGS'", default="", help="further arguments for mpiexec")
+    add(
+        "--binding-args", metavar="'ARGS'", default="", help="mpiexec's arguments for pinning (default: none)"
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="put the time on each line",
+    )
+
+    add = parser.add_argument_group("settings").add_argument
+    for name, about in settings.DECLARATIONS.items():
+        if about.flag:
+            kind = about.flag_kind or about.kind
+            add(
+                about.flag,
+                dest=name,
+                metavar="X",
+                type=_typed(about.flag, kind),
+                help=f"{about.help}: {kind.allowed}",
+            )
+        for flag, value in about.switches.items():
+            add(flag, dest=name, action="store_const", const=value, help=f"{settings.variable(name)}={value}")
+    for spellings, (count, why, _) in NO_EFFECT.items():
+        add(*spellings.split(), action=_Ignore, nargs=count, const=why, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = build()
+    own, command = _split(arguments, parser)
+    options = parser.parse_args(own)
+    if options.config_file:
+        from ringreduce.launcher import config_file  # YAML is slow to import.
+
+        from_file = config_file.read(options.config_file, parser)
+        if options.hosts or options.hostfile:
+            from_file.hosts = from_file.hostfile = None
+        if options.interfaces:
+            from_file.interfaces = []
+        options = parser.parse_args(own, from_file)
+    options.command = command
+    return options
+
+
+def actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    return {flag: action for action in parser._actions for flag in action.option_strings}
+
+
+def _split(arguments: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
+    """Our flags, and the command. argparse must not see the command, nor take --mpi-args' value for a flag."""
+    known, own, rest = actions(parser), [], list(arguments)
+    while rest and rest[0].startswith("-") and (flag := rest.pop(0)) != "--":
+        count = known[flag].nargs if flag in known else 0
+        if count is None and rest:
+            own.append(f"{known[flag].option_strings[-1]}={rest.pop(0)}")
+        else:
+            own += [flag, *rest[: int(count or 0)]]
+            del rest[: int(count or 0)]
+    return own, rest
+
+
+def notes(options: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[str]:
+    """One line for each flag and variable that has no effect."""
+    unused = dict(options.notes)
+    for _, why, name in NO_EFFECT.values():
+        unused |= {prefix + name: why for prefix in settings.PREFIXES if name and environ.get(prefix + name)}
+    return (f"{what} has no effect: {why}." for what, why in unused.items())

@@ -1,0 +1,248 @@
+"""One host's part of a job, inside its agent.
+
+mpiexec only wires the ranks together. In place of each rank it starts a stub, and the agent starts the real
+command with the stub's variables. The agent is therefore the parent that sees how each rank really ended.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shlex
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+from ringreduce.errors import RingreduceError
+from ringreduce.launcher import environment
+from ringreduce.launcher.channel import Channel, Message, pipe_writer
+from ringreduce.launcher.children import Child, Children
+from ringreduce.launcher.failure import describe_exit
+from ringreduce.launcher.streams import Output
+from ringreduce.mpi import launchers, mpiexec, tuning
+from ringreduce.mpi.library import Library
+
+_STUB = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stub.py"))]
+_LINGER = 1.0  # Seconds for a rank's own children, such as tee, to finish writing.
+
+
+def _proc_strings(pid: int, name: str) -> list[str]:
+    return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor := connection.fileno(), event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+class HostJob:
+    def __init__(self, order: Message, channel: Channel, children: Children, library: Library) -> None:
+        self._order, self._channel, self._children, self._library = order, channel, children, library
+        self._ranks: list[Child] = []
+        self._daemons: list[Child] = []
+        self._outputs: list[Output] = []
+        self._stubs: list[socket.socket] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stdin: asyncio.StreamWriter | None = None
+        self._ending = False
+
+        self._scratch = tempfile.mkdtemp(prefix="ringrun.")
+        self._shared = (
+            tempfile.mkdtemp(prefix="ringrun.", dir="/dev/shm") if os.access("/dev/shm", os.W_OK) else ""
+        )
+        self._stub = [*_STUB, f"{self._scratch}/agent"]
+        self._remote_shell = f"{self._scratch}/start-daemon"
+        self._mpi_environ = mpiexec.environment(
+            library,
+            launchers.without_identity(os.environ),
+            self._scratch,
+            self._remote_shell,
+            order["subnets"],
+        )
+        self._mpi_environ["RINGRUN_STUB"] = shlex.join(self._stub)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self._stub[-1])  # In a folder that only this user can enter.
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._spawn(self._accept())
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        self._channel.send(kind, job=self._order["job"], **fields)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except (OSError, RingreduceError) as error:
+                self._tell("lost", what=f"a process could not be started ({error})")
+
+        self._tasks.add(asyncio.create_task(guarded()))
+
+    def start_mpiexec(self, placement: Sequence[tuple[str, int]], arguments: Sequence[str]) -> None:
+        Path(self._remote_shell).write_text(f'#!/bin/sh\nexec {shlex.join(self._stub)} "$@"\n')
+        os.chmod(self._remote_shell, 0o700)
+        command = mpiexec.command(self._library, placement, self._remote_shell, arguments)
+        # Each host's stub has its own path, which the daemon there has in its environment.
+        self._spawn(self._run_daemon("mpiexec", [*command, "/bin/sh", "-c", 'eval "exec $RINGRUN_STUB"']))
+
+    def start_daemon(self, script: str) -> None:
+        self._spawn(self._run_daemon("MPI's daemon", ["/bin/sh", "-c", script]))
+
+    async def _run_daemon(self, name: str, command: list[str]) -> None:
+        output = Output(lambda text: self._tell("mpi_output", text=text), self._channel.drain)
+        self._tasks.add(output.finished)
+        child = self._children.start(
+            command, env=self._mpi_environ, stdin=subprocess.DEVNULL, stdout=output.sink, stderr=output.sink
+        )
+        os.close(output.sink)
+        self._daemons.append(child)
+        code = await asyncio.shield(child.ended)
+        output.catch_up()
+        if code or name == "mpiexec":
+            self._tell("lost", what=f"{name} {describe_exit(code)}")
+
+    async def _accept(self) -> None:
+        while True:
+            stub, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            self._stubs.append(stub)
+            self._spawn(self._serve(stub))
+
+    async def _serve(self, stub: socket.socket) -> None:
+        await _readable(stub)
+        _, descriptors, _, _ = socket.recv_fds(stub, 1, 1)
+        pid, _, _ = struct.unpack("3i", stub.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if words := _proc_strings(pid, "cmdline")[len(self._stub) :]:
+            self._tell("daemon_wanted", address=words[0], script=" ".join(words[1:]))
+        elif not self._ending:
+            await self._run_rank(stub, pid, descriptors)
+
+    def _rank_environment(self, stub_pid: int, descriptors: list[int]) -> dict[str, str]:
+        given = dict(entry.partition("=")[::2] for entry in _proc_strings(stub_pid, "environ"))
+        # Take what mpiexec added, and not what we changed for mpiexec's own sake.
+        added = {name: value for name, value in given.items() if self._mpi_environ.get(name) != value}
+        added |= {launchers.DESCRIPTOR: str(descriptor) for descriptor in descriptors}
+        defaults = self._order["defaults"] | tuning.scratch_defaults(self._shared or self._scratch)
+        return environment.of_rank(added, self._order["exports"], defaults, self._library)
+
+    def _output(self, rank: int, stream: str) -> Output:
+        def deliver(text: str) -> None:
+            self._tell("output", rank=rank, stream=stream, text=text)
+
+        self._outputs.append(Output(deliver, self._channel.drain, self._order["windows"].get(stream)))
+        return self._outputs[-1]
+
+    async def _run_rank(self, stub: socket.socket, stub_pid: int, descriptors: list[int]) -> None:
+        environ = self._rank_environment(stub_pid, descriptors)
+        rank = int(environ["RINGREDUCE_RANK"])
+        stdout, stderr = self._output(rank, "stdout"), self._output(rank, "stderr")
+        stdin, feed = os.pipe()
+        own_cpus = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, os.sched_getaffinity(stub_pid))  # The rank inherits mpiexec's binding.
+        try:
+            child = self._children.start(
+                self._order["command"],
+                env=environ,
+                stdin=stdin,
+                stdout=stdout.sink,
+                stderr=stderr.sink,
+                pass_fds=descriptors,
+            )
+        except OSError as error:
+            self._tell("not_started", rank=rank, errno=error.errno)
+            return
+        finally:
+            os.sched_setaffinity(0, own_cpus)
+            for descriptor in (stdin, stdout.sink, stderr.sink, *descriptors):
+                os.close(descriptor)
+        self._ranks.append(child)
+        stub.send(str(child.process.pid).encode())
+        if rank == 0:
+            self._stdin = await pipe_writer(feed)
+        else:
+            os.close(feed)
+        self._tell("started", rank=rank)
+
+        stub_gone = asyncio.create_task(_readable(stub))
+        self._tasks.add(stub_gone)
+        await asyncio.wait([child.ended, stub_gone], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if not child.ended.done():
+            self._tell("lost", what=f"MPI dropped rank {rank}")
+        code = await asyncio.shield(child.ended)
+        stdout.catch_up()
+        stderr.catch_up()
+        self._tell("exited", rank=rank, code=code)
+        # MPI hears only of clean exits, which it may find too early. A failure is ringrun's to report.
+        if code == 0 and not self._ending:
+            self._release(stub)
+
+    @staticmethod
+    def _release(stub: socket.socket) -> None:
+        try:
+            stub.send(b"\n")
+            stub.shutdown(socket.SHUT_WR)
+        except OSError:
+            pass  # It is gone already.
+
+    def feed(self, text: str) -> None:
+        """Pass ringrun's standard input on to rank 0; empty text ends it."""
+        self._spawn(self._feed(text))
+
+    async def _feed(self, text: str) -> None:
+        assert self._stdin
+        if not text:
+            self._stdin.close()
+        elif not self._stdin.is_closing():
+            self._stdin.write(os.fsencode(text))
+            try:
+                await self._stdin.drain()
+            except OSError:
+                return  # Rank 0 has closed its end.
+            self._tell("hungry")
+
+    def signal_ranks(self, number: int) -> None:
+        for rank in self._ranks:
+            if not rank.ended.done():
+                rank.signal_group(number)
+
+    async def end_ranks(self, number: int, grace: float) -> None:
+        """Signal the ranks, and kill those that are still there after `grace` seconds."""
+        self._ending = True
+        self.signal_ranks(number)
+        self.signal_ranks(signal.SIGCONT)
+        if self._ranks:
+            await asyncio.wait([rank.ended for rank in self._ranks], timeout=grace)
+            self.signal_ranks(signal.SIGKILL)
+            await asyncio.wait([output.finished for output in self._outputs], timeout=_LINGER)
+
+    async def clear(self) -> None:
+        """Remove every process and file of the job."""
+        self._ending = True
+        for child in (*self._ranks, *self._daemons):
+            child.signal_group(signal.SIGKILL)
+        for output in self._outputs:
+            output.catch_up()
+        tasks = [*self._tasks, *(output.finished for output in self._outputs)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for stub in self._stubs:
+            self._release(stub)
+            stub.close()
+        self._listener.close()
+        if self._stdin:
+            self._stdin.close()
+        if self._daemons:  # While they live they may make more files.
+            await asyncio.wait([child.ended for child in self._daemons], timeout=_LINGER)
+        for folder in filter(None, (self._scratch, self._shared)):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,176 @@
+"""One run of a command on the hosts' agents, from mpiexec's start to the verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import itertools
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ringreduce.errors import name_ranks
+from ringreduce.launcher.agent import GRACE
+from ringreduce.launcher.channel import Message
+from ringreduce.launcher.failure import LaunchError, describe_exit, shell_status
+from ringreduce.launcher.link import Link
+
+# Seconds from the first sign of trouble to SIGTERM. Ranks that fail together get to say why, and the report
+# of a rank's own exit can overtake MPI's vaguer one.
+_AFTERMATH = 1.0
+_numbers = itertools.count()
+
+
+class Output(Protocol):
+    def write(self, speaker: int | str, stream: str, text: str) -> None: ...
+    async def room(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Site:
+    """One host as a job uses it."""
+
+    link: Link
+    ranks: int
+    address: str = "localhost"
+    subnet: str | None = None
+    defaults: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Order:
+    command: Sequence[str]
+    exports: Mapping[str, str]
+    mpi_arguments: Sequence[str]
+    start_timeout: float
+    windows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+class Job:
+    def __init__(self, sites: Sequence[Site], order: Order, output: Output) -> None:
+        self.hungry = asyncio.Event()  # Set when rank 0 can take more input.
+        self._number = next(_numbers)
+        self._sites, self._order, self._output = sites, order, output
+        self._size = sum(site.ranks for site in sites)
+        self._homes: dict[int, Link] = {}
+        self._finished: list[int] = []
+        self._failure: LaunchError | None = None  # A cause that a rank or ringrun itself vouches for.
+        self._suspicion: str | None = None  # A symptom that MPI showed.
+        self._withheld = ""
+        self._signal: int = signal.SIGTERM
+        self._trouble, self._over = asyncio.Event(), asyncio.Event()
+        self._exits = 0
+
+    async def run(self) -> None:
+        """Return if every rank exits with 0, and raise LaunchError otherwise. No process is left either way."""
+        loop = asyncio.get_running_loop()
+        subnets = sorted({site.subnet for site in self._sites if site.subnet})
+        order = {name: getattr(self._order, name) for name in ("command", "exports", "windows")}
+        for site in self._sites:
+            site.link.listeners[self._number] = self._hear
+            site.link.lost.add_done_callback(lambda lost: self.fail(lost.result()))
+            site.link.send("prepare", job=self._number, subnets=subnets, defaults=site.defaults, **order)
+        placement = [(site.address, site.ranks) for site in self._sites]
+        self._sites[0].link.send(
+            "mpiexec", job=self._number, placement=placement, arguments=self._order.mpi_arguments
+        )
+        deadline = loop.call_later(self._order.start_timeout, self._check_started)
+        try:
+            await self._over.wait()
+        finally:
+            deadline.cancel()
+            verdict = self._verdict()  # What happens from here on is our own doing.
+            self._trouble.set()
+            # In two steps, because a rank that is still saving its work dies with any host's daemon.
+            await self._ask_all("end", GRACE + 2, number=self._signal)
+            await self._ask_all("clear", 1.5)
+        if verdict:
+            raise verdict
+
+    async def _ask_all(self, kind: str, patience: float, **fields: int) -> None:
+        asking = (
+            asyncio.wait_for(site.link.ask(kind, job=self._number, **fields), patience)
+            for site in self._sites
+        )
+        await asyncio.gather(*asking, return_exceptions=True)
+
+    def fail(self, error: LaunchError, forward: int = signal.SIGTERM) -> None:
+        """End the job now, sending the ranks the signal `forward`."""
+        if not self._over.is_set():
+            self._failure, self._signal = self._failure or error, forward
+            self._over.set()
+
+    def feed(self, text: str) -> None:
+        self._homes[0].send("stdin", job=self._number, text=text)
+
+    def _sense_trouble(self) -> None:
+        if not self._trouble.is_set():
+            self._trouble.set()
+            asyncio.get_running_loop().call_later(_AFTERMATH, self._over.set)
+
+    def _check_started(self) -> None:
+        started = list(self._homes.values())
+        if late := [site.link.host.name for site in self._sites if started.count(site.link) < site.ranks]:
+            if len(started) < self._size:
+                wait = f"{self._order.start_timeout:g} s (--start-timeout)"
+                self.fail(LaunchError(f"MPI did not start the ranks on {', '.join(late)} within {wait}."))
+
+    async def _hear(self, link: Link, message: Message) -> None:
+        kind, rank = message["kind"], message.get("rank", -1)
+        if kind == "output":
+            self._output.write(rank, message["stream"], message["text"])
+            await self._output.room()
+        elif kind == "mpi_output":
+            if self._trouble.is_set():  # Banners about a failure that we explain better.
+                self._withheld += message["text"]
+            else:
+                self._output.write("[mpi] ", "stderr", message["text"])
+        elif kind == "daemon_wanted":
+            for site in self._sites:
+                if site.address == message["address"]:
+                    site.link.send("daemon", job=self._number, script=message["script"])
+        elif kind == "started":
+            self._homes[rank] = link
+            if rank == 0:
+                self.hungry.set()
+        elif kind == "hungry":
+            self.hungry.set()
+        elif kind == "not_started":
+            self.fail(_cannot_run(self._order.command[0], link.host.name, message["errno"]))
+        elif kind == "exited":
+            self._note_exit(rank, link.host.name, message["code"])
+        elif kind == "lost":
+            if not self._suspicion or self._suspicion.startswith("MPI dropped"):
+                self._suspicion = f"{message['what']} on {link.host.name}"
+            self._sense_trouble()
+
+    def _note_exit(self, rank: int, host: str, code: int) -> None:
+        self._exits += 1
+        if code == 0:
+            self._finished.append(rank)
+        elif not self._failure:
+            self._failure = LaunchError(f"rank {rank} on {host} {describe_exit(code)}.", shell_status(code))
+            self._sense_trouble()
+        if self._exits == self._size:
+            self._over.set()
+
+    def _verdict(self) -> LaunchError | None:
+        if self._failure or len(self._finished) == self._size:
+            return self._failure
+        if self._finished and "killed" not in (self._suspicion or ""):
+            hosts = ", ".join(dict.fromkeys(self._homes[rank].host.name for rank in self._finished))
+            return LaunchError(
+                f"{name_ranks(self._finished)} on {hosts} exited with status 0 while the others still ran, and "
+                "MPI ended the job. Every rank must call init(), and none may leave through os._exit()."
+            )
+        return LaunchError(f"the job was cut short: {self._suspicion}.\n{self._withheld}".rstrip())
+
+
+def _cannot_run(program: str, host: str, number: int) -> LaunchError:
+    hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
+    reason = "command not found" if number == errno.ENOENT else os.strerror(number)
+    return LaunchError(
+        f"cannot run {program!r} on {host}: {reason}.{hint}", 127 if number == errno.ENOENT else 126
+    )

@@ -1,0 +1,124 @@
+"""What the command line asks for, checked, before any host is contacted."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ringreduce import settings
+from ringreduce.launcher import environment, hosts, remote
+from ringreduce.launcher.failure import USAGE, LaunchError
+from ringreduce.launcher.hosts import Host
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: list[str]
+    hosts: list[Host]  # `slots` is the number of ranks.
+    routes: dict[Host, list[str]]  # The command that reaches each host but this one.
+    exports: dict[str, str]
+    mpi_arguments: list[str]
+    interfaces: list[str]
+    sockets_only: bool
+    start_timeout: float
+    verbose: bool
+    timestamps: bool
+    output_folder: str | None
+
+    @property
+    def size(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    def describe(self) -> Iterator[str]:
+        first = 0
+        for host in self.hosts:
+            ranks = f"ranks {first}-{first + host.slots - 1}" if host.slots > 1 else f"rank {first}"
+            route = self.routes.get(host)
+            yield f"{host.target}: {ranks}, " + (f"through {route[0]}" if route else "on this host")
+            first += host.slots
+        yield f"directory: {os.getcwd()}"
+        yield f"command: {shlex.join(self.command)}"
+        if self.mpi_arguments:
+            yield f"mpiexec also gets: {shlex.join(self.mpi_arguments)}"
+        for name, value in self.exports.items():  # Any other value may be a secret.
+            yield (
+                f"variable: {name}={value}"
+                if name in map(settings.variable, settings.DECLARATIONS)
+                else f"variable: {name}"
+            )
+
+
+def _exports(options: argparse.Namespace) -> dict[str, str]:
+    exports = {}
+    for entry in options.exports:
+        name, equals, value = entry.partition("=")
+        if not name or not (equals or name in os.environ):
+            raise LaunchError(
+                f"-x {entry}: there is no such variable. Set it, or write -x NAME=VALUE.", USAGE
+            )
+        exports[name] = value if equals else os.environ[name]
+    for name in settings.DECLARATIONS:
+        if (value := getattr(options, name, None)) is not None:
+            exports[settings.variable(name)] = str(value)
+    return exports
+
+
+def _words(flag: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise LaunchError(f"{flag} {text!r}: {error}.", USAGE) from None
+
+
+def make(options: argparse.Namespace) -> Plan:
+    if not options.command:
+        raise LaunchError("there is no command to run. For example: ringrun -np 4 python train.py", USAGE)
+    if options.hosts is not None and options.hostfile is not None:
+        raise LaunchError("-H and --hostfile both name hosts. Give one of them.", USAGE)
+    if options.ssh_identity_file and not os.access(os.path.expanduser(options.ssh_identity_file), os.R_OK):
+        raise LaunchError(f"cannot read the ssh key {options.ssh_identity_file}.", USAGE)
+    exports = _exports(options)
+    try:
+        start_timeout = settings.load({**os.environ, **exports}).start_timeout
+    except ValueError as error:
+        raise LaunchError(str(error), USAGE) from None
+
+    allocated: list[Host] = []
+    if options.hosts is not None:
+        listed = hosts.from_list(options.hosts)
+    elif options.hostfile is not None:
+        listed = hosts.from_file(options.hostfile)
+    else:
+        listed = allocated = hosts.from_slurm(os.environ)
+    if not listed and not options.num_proc:
+        raise LaunchError("say how many ranks to start, with -np N.", USAGE)
+    placed = hosts.place(listed or [Host("localhost", options.num_proc)], options.num_proc)
+
+    def route(host: Host) -> list[str]:
+        if allocated:
+            return remote.srun_command(host)
+        return remote.ssh_command(host, options.ssh_port, options.ssh_identity_file)
+
+    return Plan(
+        command=options.command,
+        hosts=placed,
+        routes={host: route(host) for host in placed if not host.is_local()},
+        exports=exports,
+        mpi_arguments=_words("--binding-args", options.binding_args) + _words("--mpi-args", options.mpi_args),
+        interfaces=[
+            name.strip() for entry in options.interfaces for name in entry.split(",") if name.strip()
+        ],
+        sockets_only=options.tcp,
+        start_timeout=start_timeout,
+        verbose=options.verbose,
+        timestamps=options.prefix_output_with_timestamp,
+        output_folder=options.output_filename,
+    )
+
+
+def forwarded(plan: Plan, host: Host) -> dict[str, str]:
+    """The variables that ringrun takes to a host. srun takes the environment itself, with each node's GPUs."""
+    return plan.exports if plan.routes[host][0] == "srun" else environment.portable(os.environ) | plan.exports

@@ -1,0 +1,48 @@
+"""How each vendor's mpiexec is told to place ranks, and to leave everything else to ringrun."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ringreduce.mpi.library import Library, Vendor
+
+# With these in sight, mpiexec would take its hosts and its way of starting daemons from the scheduler.
+_SCHEDULERS = ("SLURM", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER")
+
+
+def command(
+    library: Library, placement: Sequence[tuple[str, int]], remote_shell: str, extra: Sequence[str]
+) -> list[str]:
+    """mpiexec and its flags. `placement` is (address, ranks) for each host, this one first."""
+    hosts = ",".join(f"{address}:{ranks}" for address, ranks in placement)
+    size = str(sum(ranks for _, ranks in placement))
+    if library.vendor is Vendor.OPEN_MPI:
+        flags = ["--allow-run-as-root", "--host", hosts]
+        if not any(word.lstrip("-").startswith("bind-to") for word in extra):
+            flags += ["--bind-to", "none"]
+    else:
+        # Without -genvnone, Hydra sends this host's whole environment over the network in the clear.
+        flags = ["-genvnone", "-hosts", hosts, "-localhost", placement[0][0]]
+        flags += ["-launcher", "rsh", "-launcher-exec", remote_shell]
+    return [library.mpiexec(), *flags, "-n", size, *extra]
+
+
+def environment(
+    library: Library, environ: Mapping[str, str], scratch: str, remote_shell: str, subnets: Sequence[str]
+) -> dict[str, str]:
+    """The environment of mpiexec and its daemons."""
+    result = {name: value for name, value in environ.items() if not name.startswith(_SCHEDULERS)}
+    result["TMPDIR"] = scratch
+    if library.vendor is Vendor.OPEN_MPI and subnets:
+        version_4 = {
+            "plm_rsh_agent": remote_shell,
+            "plm_rsh_no_tree_spawn": "1",
+            "orte_leave_session_attached": "1",
+            "oob_tcp_if_include": ",".join(subnets),
+        }
+        for name, value in version_4.items():
+            result[f"OMPI_MCA_{name}"] = value
+            result[f"PRTE_MCA_{name.replace('_rsh_', '_ssh_').replace('orte_', 'prte_')}"] = value
+        result.pop("OMPI_MCA_oob_tcp_if_exclude", None)
+        result["PATH"] = f"{library.prefix}/bin:{result.get('PATH', '')}"  # Daemons are started by name.
+    return result

@@ -1,0 +1,125 @@
+"""The variables that steer MPI and NCCL. All are defaults: what the user or the site has set stays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ringreduce.mpi import devices
+from ringreduce.mpi.library import Library, Vendor
+
+MCA = "OMPI_MCA_"
+TCP_INCLUDE, TCP_EXCLUDE = MCA + "btl_tcp_if_include", MCA + "btl_tcp_if_exclude"
+UCX_DEVICES = "UCX_NET_DEVICES"
+NCCL_INTERFACES = "NCCL_SOCKET_IFNAME"
+TRANSPORT_CHOICES = (MCA + "pml", MCA + "btl", MCA + "mtl", "UCX_TLS", UCX_DEVICES, "FI_PROVIDER")
+
+# Open MPI refuses to start when both of a pair are set.
+_RIVALS = {TCP_INCLUDE: TCP_EXCLUDE}
+# Adapters that MPI reaches through libfabric, by kernel driver. The others go through UCX.
+_PROVIDERS = {"efa": "efa", "hfi1": "psm2"}
+_NO_FABRIC = {MCA + "btl": "^ofi,uct,openib", MCA + "mtl": "^ofi"}
+
+
+def configured(library: Library, environ: Mapping[str, str]) -> dict[str, str]:
+    """What Open MPI's parameter files set, spelled as variables. A variable of ours would override them."""
+    if library.vendor is not Vendor.OPEN_MPI:
+        return {}
+    files = [
+        library.prefix / "etc/openmpi-mca-params.conf",
+        library.prefix / "etc/openmpi/openmpi-mca-params.conf",
+        *([Path("/etc/openmpi/openmpi-mca-params.conf")] if library.prefix == Path("/usr") else []),
+        Path(environ.get("HOME", "/"), ".openmpi/mca-params.conf"),
+    ]
+    texts = (file.read_text(errors="replace") for file in files if os.access(file, os.R_OK))
+    pairs = (line.partition("#")[0].partition("=") for text in texts for line in text.splitlines())
+    return {MCA + name.strip(): value.strip().strip('"') for name, equals, value in pairs if equals}
+
+
+def from_arguments(arguments: Sequence[str]) -> dict[str, str]:
+    """What mpiexec's arguments set, spelled as variables."""
+    found = {}
+    for flag, name, value in zip(arguments, arguments[1:], [*arguments[2:], ""], strict=False):
+        if flag.lstrip("-") in ("mca", "gmca", "omca"):
+            found[MCA + name] = value
+        elif flag in ("-genv", "-env"):
+            found[name] = value
+        elif flag == "-x" and "=" in name:
+            found.update([(name.partition("=")[0], name.partition("=")[2])])
+    return found
+
+
+def unset(defaults: Mapping[str, str], library: Library, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those of `defaults` on which neither `environ` nor a parameter file has a say."""
+    taken = {*environ, *configured(library, environ)}
+    return {name: value for name, value in defaults.items() if not {name, _RIVALS.get(name)} & taken}
+
+
+def safe_defaults(library: Library, one_host: bool) -> dict[str, str]:
+    if library.vendor is not Vendor.OPEN_MPI:
+        return {}
+    defaults = {
+        # Two ranks that share a core otherwise take a whole time slice for each message.
+        MCA + "mpi_yield_when_idle": "1",
+        # Emulated one-sided puts stop TCP from sending both ways at once.
+        MCA + "btl_tcp_flags": "send,inplace,need-ack,need-csum",
+        # Open MPI's hierarchical collectives are slow to set up and, over TCP, slower than the flat ones.
+        MCA + "coll": "^han",
+    }
+    if one_host or not devices.has_fabric():
+        # libfabric takes a second to find out that it has nothing to offer.
+        defaults |= _NO_FABRIC
+    if (library.prefix / "share/openmpi").is_dir():
+        defaults["OPAL_PREFIX"] = str(library.prefix)  # A relocated copy finds its help texts through this.
+    return defaults
+
+
+def scratch_defaults(folder: str) -> dict[str, str]:
+    """Put MPI's shared-memory files into a folder that the caller removes, even after SIGKILL."""
+    return {MCA + "btl_sm_backing_directory": folder, MCA + "btl_vader_backing_directory": folder}
+
+
+def on_interface(name: str) -> dict[str, str]:
+    """Keep all sockets on one interface."""
+    return {
+        TCP_INCLUDE: name,
+        NCCL_INTERFACES: f"={name}",
+        "FI_TCP_IFACE": name,
+        "FI_SOCKETS_IFACE": name,
+        "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE": name,
+    }
+
+
+def over_sockets(interface: str) -> dict[str, str]:
+    """Rule RDMA out."""
+    return {
+        MCA + "pml": "ob1",
+        **_NO_FABRIC,
+        UCX_DEVICES: interface,
+        "FI_PROVIDER": "tcp",
+        "NCCL_IB_DISABLE": "1",
+    }
+
+
+def over_rdma(ports: Sequence[devices.Port]) -> dict[str, str]:
+    """Leave MPI no way between hosts but these ports, so that traffic which arrives has crossed them."""
+    if provider := _PROVIDERS.get(ports[0].driver):
+        return {MCA + "pml": "cm", MCA + "mtl": "ofi", "FI_PROVIDER": provider}
+    names = ",".join(port.name for port in ports)
+    return {
+        MCA + "pml": "ucx",
+        MCA + "pml_ucx_tls": "any",
+        MCA + "pml_ucx_devices": "any",
+        **_NO_FABRIC,
+        UCX_DEVICES: names,
+        "FI_PROVIDER": "verbs",
+        "NCCL_IB_HCA": f"={names}",
+    }
+
+
+def interface_flag(vendor: Vendor, interface: devices.Interface) -> str:
+    """What a user of plain mpiexec or srun must add to stay on one network."""
+    if vendor is Vendor.OPEN_MPI:
+        return f"`mpirun --mca btl_tcp_if_include {interface.subnet}` (for srun: {TCP_INCLUDE}={interface.subnet})"
+    return f"`mpiexec -genv {UCX_DEVICES} {interface.name}` (for srun: {UCX_DEVICES}={interface.name})"
