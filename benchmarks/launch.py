@@ -1,7 +1,8 @@
 """Starts one library's ranks, on this machine or on namespace hosts, and collects their samples.
 
 ringreduce is started by `ringrun`, with no settings. Horovod and gloo have their defaults and are told which
-interface to use. Open MPI gets what was found to make it fastest. All get the same number of threads.
+interface to use. Open MPI gets what was found to make it fastest. With more ranks than cores, both it and
+Horovod's MPICH are told to yield while they wait. All get the same number of threads.
 """
 
 from __future__ import annotations
@@ -101,21 +102,21 @@ def _stop(launcher: subprocess.Popen[Any]) -> None:
 def _python_on_ranks(job: Job, slots: str | None) -> list[str]:
     if job.library == HOROVOD:
         programs = horovod_environment.prefix() / "bin"
-        where = ["-launcher", "ssh", "-launcher-exec", "ssh", "-hosts", slots] if slots else []
-        interface = ["-genv", "UCX_NET_DEVICES", job.interface]
-        return [
-            str(programs / "mpiexec"),
-            "-np",
-            str(job.ranks),
-            *where,
-            *interface,
-            str(programs / "python"),
-        ]
+        return [str(programs / "mpiexec"), *_mpich_flags(job, slots), str(programs / "python")]
     where = ["-np", str(job.ranks), *(["-H", slots] if slots else [])]
     programs = Path(sys.executable).parent
     if job.library == OURS:
         return [str(programs / "ringrun"), *where, sys.executable]
     return [str(programs / "mpirun"), *where, *_open_mpi_flags(job), sys.executable]
+
+
+def _mpich_flags(job: Job, slots: str | None) -> list[str]:
+    flags = ["-np", str(job.ranks), "-genv", "UCX_NET_DEVICES", job.interface]
+    if slots:
+        flags += ["-launcher", "ssh", "-launcher-exec", "ssh", "-hosts", slots]
+    if job.ranks > CORES:  # Else ranks spin on the cores that their peers need, and we would beat only that.
+        flags += ["-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"]
+    return flags
 
 
 def _open_mpi_flags(job: Job) -> list[str]:
