@@ -136,7 +136,7 @@ class Settings:
     )
     host_id: str = _setting("", TEXT, "Ranks with different values count as being on different hosts")
     start_timeout: float = _setting(
-        30.0, SECONDS, "How long hosts and the network get to answer at the start", flag="--start-timeout"
+        25.0, SECONDS, "How long hosts and the network get to answer at the start", flag="--start-timeout"
     )
     log_level: str = _setting(
         "WARNING",

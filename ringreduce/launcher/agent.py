@@ -13,7 +13,7 @@ from typing import Any
 
 from ringreduce.errors import RingreduceError
 from ringreduce.launcher import probe
-from ringreduce.launcher.channel import Channel, Message
+from ringreduce.launcher.channel import Channel, Message, append
 from ringreduce.launcher.children import Children
 from ringreduce.launcher.host_job import HostJob
 from ringreduce.mpi import devices, library, tuning
@@ -23,7 +23,7 @@ GRACE = 5.0  # Seconds between a signal that a rank can handle and SIGKILL.
 
 
 class Agent:
-    """Each `on_KIND` method serves one kind of message. What it returns answers a message that has a ticket."""
+    """Each `on_KIND` method serves one kind of message. Its result answers a message that has a ticket."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -68,7 +68,9 @@ class Agent:
     async def on_probe(self, message: Message) -> list[str | None]:
         secret, source, timeout = message["secret"], message["source"], message["timeout"]
         targets = message["targets"]
-        return await asyncio.gather(*(probe.attempt(secret, source, *target, timeout) for target in targets))
+        return await asyncio.gather(
+            *(probe.attempt(secret, source, at, port, timeout) for at, port in targets)
+        )
 
     async def on_stop_listening(self, message: Message) -> None:
         assert self._listener
@@ -76,6 +78,9 @@ class Agent:
 
     async def on_prepare(self, message: Message) -> None:
         self._jobs[message["job"]] = HostJob(message, self._channel, self._children, self._library)
+
+    async def on_call(self, message: Message) -> None:
+        append(self._jobs[message["job"]].call_file, message["text"])
 
     async def on_mpiexec(self, message: Message) -> None:
         if job := self._jobs.get(message["job"]):

@@ -10,6 +10,8 @@ import contextlib
 import json
 import os
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
@@ -20,6 +22,18 @@ _LONGEST_LINE = 1 << 24  # An environment and a command line of the largest size
 
 def encode(kind: str, **fields: Any) -> bytes:
     return os.fsencode(json.dumps({"kind": kind, **fields}, ensure_ascii=False)) + b"\n"
+
+
+def pieces(file: Path) -> Iterator[str]:
+    """A file's bytes, as strings that each fit into one message."""
+    with file.open("rb") as stream:
+        while data := stream.read(_LONGEST_LINE // 8):
+            yield os.fsdecode(data)
+
+
+def append(file: Path, piece: str) -> None:
+    with file.open("ab") as stream:
+        stream.write(os.fsencode(piece))
 
 
 class Channel:

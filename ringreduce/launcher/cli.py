@@ -34,7 +34,10 @@ def _build_report() -> Iterator[str]:
         yield f"  [X] {title}: {found}" if found else f"  [ ] {title}"
 
 
-def _allow_descriptors(count: int) -> None:
+def _prepare_descriptors(count: int) -> None:
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # A standard stream was closed, and its number must not go to one of our channels.
+    os.close(descriptor)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
@@ -53,8 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(*wanted.describe(), sep="\n")
             return 0
         os.environ["PATH"] = environment.with_own_python(os.environ.get("PATH", os.defpath))
-        os.environ.update(wanted.exports)
-        _allow_descriptors(256 + 8 * wanted.size)
+        _prepare_descriptors(256 + 8 * wanted.size)
         return launch(wanted)
     except LaunchError as error:
         print(f"ringrun: {error}", file=sys.stderr)

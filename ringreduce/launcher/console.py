@@ -60,7 +60,7 @@ class Console:
         self._timestamps, self._on_closed = timestamps, on_closed
         self._width = len(str(size - 1))
         self._folder = Path(folder) if folder else None
-        # How long an unfinished line waits for its end: a prompt should show at once, a log should stay whole.
+        # How long an unfinished line waits for its end: prompts should show at once, and logs stay whole.
         self._patience = 0.1 if self.windows else 2.0
         self._held: dict[Source, bytes] = {}
         self._timers: dict[Source, asyncio.TimerHandle] = {}
@@ -112,9 +112,8 @@ class Console:
     def say(self, message: str) -> None:
         self.write("", "stderr", f"ringrun: {message}\n")
 
-    async def room(self) -> None:
-        while self._writes.qsize() > _BACKLOG:
-            await asyncio.sleep(0.005)
+    def congested(self) -> bool:
+        return self._writes.qsize() > _BACKLOG
 
     async def flush(self) -> None:
         for source in list(self._held):
@@ -135,7 +134,7 @@ class Console:
                 if error.errno == errno.EPIPE:
                     self._loop.call_soon_threadsafe(self._on_closed)
                 else:
-                    name = {1: "standard output", 2: "standard error"}.get(target, target)  # type: ignore[arg-type]
+                    name = target if isinstance(target, Path) else "its own output"
                     self._loop.call_soon_threadsafe(self.say, f"cannot write to {name}: {error.strerror}.")
             self._writes.task_done()
 
@@ -161,12 +160,19 @@ def _write_all(target: int | Path, data: bytes) -> None:
             data = data[os.write(target, data) :]
 
 
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:  # It is not our terminal.
+        return False
+
+
 def _read_input() -> bytes:
     while True:
         try:
             select.select([0], [], [])
-            if os.isatty(0) and os.tcgetpgrp(0) != os.getpgrp():
-                time.sleep(0.5)  # We are in the background, where reading the terminal would stop us.
+            if _in_background():
+                time.sleep(0.5)  # Reading the terminal now would stop us.
                 continue
             return os.read(0, 1 << 16)
         except BlockingIOError:

@@ -61,5 +61,5 @@ def of_rank(
     if launcher.local_size > 1:
         threads = environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // launcher.local_size))
         wanted |= {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads}
-    wanted |= {**tuning.safe_defaults(mpi, one_host=launcher.local_size == launcher.size), **defaults}
+    wanted |= {**tuning.safe_defaults(mpi, launcher.one_host), **defaults}
     return environ | tuning.unset(wanted, mpi, environ)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ringreduce import settings
@@ -96,6 +97,7 @@ def build() -> argparse.ArgumentParser:
     add("--verbose", action="store_true", help="say which MPI and which network are used")
     add("-cb", "--check-build", action="store_true", help="list the MPI, frameworks and GPU libraries found")
     add("-v", "--version", action="version", version=__version__)
+    add("--call-folder", type=Path, help=argparse.SUPPRESS)  # How ringreduce.run passes its function.
     add("--mpi", action="store_true", help=argparse.SUPPRESS)  # What happens anyway.
 
     add = parser.add_argument_group("hosts (default: the Slurm allocation, or this host)").add_argument
@@ -167,7 +169,7 @@ def actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 
 def _split(arguments: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
-    """Our flags, and the command. argparse must not see the command, nor take --mpi-args' value for a flag."""
+    """Our flags, and the command. argparse must not see that, nor take --mpi-args' value for a flag."""
     known, own, rest = actions(parser), [], list(arguments)
     while rest and rest[0].startswith("-") and (flag := rest.pop(0)) != "--":
         count = known[flag].nargs if flag in known else 0

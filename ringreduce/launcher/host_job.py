@@ -22,7 +22,7 @@ from typing import Any
 
 from ringreduce.errors import RingreduceError
 from ringreduce.launcher import environment
-from ringreduce.launcher.channel import Channel, Message, pipe_writer
+from ringreduce.launcher.channel import Channel, Message, pieces, pipe_writer
 from ringreduce.launcher.children import Child, Children
 from ringreduce.launcher.failure import describe_exit
 from ringreduce.launcher.streams import Output
@@ -61,6 +61,7 @@ class HostJob:
         self._shared = (
             tempfile.mkdtemp(prefix="ringrun.", dir="/dev/shm") if os.access("/dev/shm", os.W_OK) else ""
         )
+        self.call_file = Path(self._scratch, "call")  # Exists in a job of ringreduce.run.
         self._stub = [*_STUB, f"{self._scratch}/agent"]
         self._remote_shell = f"{self._scratch}/start-daemon"
         self._mpi_environ = mpiexec.environment(
@@ -85,7 +86,7 @@ class HostJob:
             try:
                 await work
             except (OSError, RingreduceError) as error:
-                self._tell("lost", what=f"a process could not be started ({error})")
+                self._tell("broken", what=f"cannot start the job's processes: {error}")
 
         self._tasks.add(asyncio.create_task(guarded()))
 
@@ -109,7 +110,9 @@ class HostJob:
         self._daemons.append(child)
         code = await asyncio.shield(child.ended)
         output.catch_up()
-        if code or name == "mpiexec":
+        if signal.SIGKILL in (-code, code - 128) and (code < 0 or name != "mpiexec"):
+            self._tell("broken", what=f"{name} {describe_exit(-signal.SIGKILL)}")
+        elif code or name == "mpiexec":
             self._tell("lost", what=f"{name} {describe_exit(code)}")
 
     async def _accept(self) -> None:
@@ -131,7 +134,9 @@ class HostJob:
         given = dict(entry.partition("=")[::2] for entry in _proc_strings(stub_pid, "environ"))
         # Take what mpiexec added, and not what we changed for mpiexec's own sake.
         added = {name: value for name, value in given.items() if self._mpi_environ.get(name) != value}
-        added |= {launchers.DESCRIPTOR: str(descriptor) for descriptor in descriptors}
+        added = {name: added[name] for name in added.keys() - {"PATH", "LD_LIBRARY_PATH"}}
+        added |= {launchers.DESCRIPTOR: str(descriptors[0])} if descriptors else {}
+        added |= {"RINGRUN_CALL": str(self.call_file)} if self.call_file.exists() else {}
         defaults = self._order["defaults"] | tuning.scratch_defaults(self._shared or self._scratch)
         return environment.of_rank(added, self._order["exports"], defaults, self._library)
 
@@ -175,15 +180,21 @@ class HostJob:
 
         stub_gone = asyncio.create_task(_readable(stub))
         self._tasks.add(stub_gone)
-        await asyncio.wait([child.ended, stub_gone], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        either: list[asyncio.Future[Any]] = [child.ended, stub_gone]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not child.ended.done():
             self._tell("lost", what=f"MPI dropped rank {rank}")
         code = await asyncio.shield(child.ended)
+        if self._ending:
+            return  # How it ended is our own doing.
         stdout.catch_up()
         stderr.catch_up()
+        if (outcome := self.call_file.with_suffix(f".{rank}")).exists():
+            for piece in pieces(outcome):
+                self._tell("outcome", rank=rank, text=piece)
         self._tell("exited", rank=rank, code=code)
         # MPI hears only of clean exits, which it may find too early. A failure is ringrun's to report.
-        if code == 0 and not self._ending:
+        if code == 0:
             self._release(stub)
 
     @staticmethod
@@ -216,14 +227,14 @@ class HostJob:
                 rank.signal_group(number)
 
     async def end_ranks(self, number: int, grace: float) -> None:
-        """Signal the ranks, and kill those that are still there after `grace` seconds."""
+        """Signal the ranks, and give them up to `grace` seconds to go."""
         self._ending = True
+        running = [rank.ended for rank in self._ranks if not rank.ended.done()]
         self.signal_ranks(number)
         self.signal_ranks(signal.SIGCONT)
-        if self._ranks:
-            await asyncio.wait([rank.ended for rank in self._ranks], timeout=grace)
-            self.signal_ranks(signal.SIGKILL)
-            await asyncio.wait([output.finished for output in self._outputs], timeout=_LINGER)
+        if self._outputs:  # They stay open while the command that a wrapper script started is still at work.
+            waits: list[asyncio.Future[Any]] = [*running, *(output.finished for output in self._outputs)]
+            await asyncio.wait(waits, timeout=grace if running else _LINGER)
 
     async def clear(self) -> None:
         """Remove every process and file of the job."""

@@ -126,7 +126,7 @@ def from_slurm(environ: Mapping[str, str]) -> list[Host]:
 
 
 def place(hosts: Sequence[Host], size: int | None) -> list[Host]:
-    """The hosts that get ranks, with `slots` set to how many. Slots fill in order; further ranks are dealt round."""
+    """The hosts that get ranks, with `slots` set to how many. Slots fill in order, then ranks go round."""
     left = sum(host.slots for host in hosts) if size is None else size
     room = sum(host.limit for host in hosts)
     if not 0 < left <= room:

@@ -9,11 +9,12 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from ringreduce.errors import name_ranks
 from ringreduce.launcher.agent import GRACE
-from ringreduce.launcher.channel import Message
+from ringreduce.launcher.channel import Message, append, pieces
 from ringreduce.launcher.failure import LaunchError, describe_exit, shell_status
 from ringreduce.launcher.link import Link
 
@@ -25,7 +26,7 @@ _numbers = itertools.count()
 
 class Output(Protocol):
     def write(self, speaker: int | str, stream: str, text: str) -> None: ...
-    async def room(self) -> None: ...
+    def congested(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Order:
     mpi_arguments: Sequence[str]
     start_timeout: float
     windows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    call_folder: Path | None = None  # ringreduce.run's: `call` goes to every host, and outcomes come back.
 
 
 class Job:
@@ -60,11 +62,13 @@ class Job:
         self._suspicion: str | None = None  # A symptom that MPI showed.
         self._withheld = ""
         self._signal: int = signal.SIGTERM
-        self._trouble, self._over = asyncio.Event(), asyncio.Event()
+        self._troubled = False
+        self._over = asyncio.Event()
         self._exits = 0
+        self._outcomes: dict[int, int] = {}  # Rank -> how many came before it.
 
     async def run(self) -> None:
-        """Return if every rank exits with 0, and raise LaunchError otherwise. No process is left either way."""
+        """Return if every rank exits with 0, or else raise LaunchError. Either way no process is left."""
         loop = asyncio.get_running_loop()
         subnets = sorted({site.subnet for site in self._sites if site.subnet})
         order = {name: getattr(self._order, name) for name in ("command", "exports", "windows")}
@@ -72,6 +76,8 @@ class Job:
             site.link.listeners[self._number] = self._hear
             site.link.lost.add_done_callback(lambda lost: self.fail(lost.result()))
             site.link.send("prepare", job=self._number, subnets=subnets, defaults=site.defaults, **order)
+            for piece in pieces(self._order.call_folder / "call") if self._order.call_folder else ():
+                site.link.send("call", job=self._number, text=piece)
         placement = [(site.address, site.ranks) for site in self._sites]
         self._sites[0].link.send(
             "mpiexec", job=self._number, placement=placement, arguments=self._order.mpi_arguments
@@ -81,12 +87,12 @@ class Job:
             await self._over.wait()
         finally:
             deadline.cancel()
-            verdict = self._verdict()  # What happens from here on is our own doing.
-            self._trouble.set()
+            self._over.set()
+            self._troubled = True
             # In two steps, because a rank that is still saving its work dies with any host's daemon.
             await self._ask_all("end", GRACE + 2, number=self._signal)
             await self._ask_all("clear", 1.5)
-        if verdict:
+        if verdict := self._verdict():
             raise verdict
 
     async def _ask_all(self, kind: str, patience: float, **fields: int) -> None:
@@ -106,24 +112,26 @@ class Job:
         self._homes[0].send("stdin", job=self._number, text=text)
 
     def _sense_trouble(self) -> None:
-        if not self._trouble.is_set():
-            self._trouble.set()
+        if not self._troubled:
+            self._troubled = True
             asyncio.get_running_loop().call_later(_AFTERMATH, self._over.set)
 
     def _check_started(self) -> None:
         started = list(self._homes.values())
-        if late := [site.link.host.name for site in self._sites if started.count(site.link) < site.ranks]:
-            if len(started) < self._size:
-                wait = f"{self._order.start_timeout:g} s (--start-timeout)"
-                self.fail(LaunchError(f"MPI did not start the ranks on {', '.join(late)} within {wait}."))
+        if len(started) < self._size and not self._output.congested():
+            late = [site.link.host.name for site in self._sites if started.count(site.link) < site.ranks]
+            wait = f"{self._order.start_timeout:g} s (--start-timeout)"
+            self.fail(LaunchError(f"MPI did not start the ranks on {', '.join(late)} within {wait}."))
 
     async def _hear(self, link: Link, message: Message) -> None:
         kind, rank = message["kind"], message.get("rank", -1)
         if kind == "output":
             self._output.write(rank, message["stream"], message["text"])
-            await self._output.room()
+            # A slow reader slows the ranks, but must not keep their last words from us.
+            while self._output.congested() and not self._troubled:
+                await asyncio.sleep(0.005)
         elif kind == "mpi_output":
-            if self._trouble.is_set():  # Banners about a failure that we explain better.
+            if self._troubled:  # Banners about a failure that we explain better.
                 self._withheld += message["text"]
             else:
                 self._output.write("[mpi] ", "stderr", message["text"])
@@ -139,9 +147,14 @@ class Job:
             self.hungry.set()
         elif kind == "not_started":
             self.fail(_cannot_run(self._order.command[0], link.host.name, message["errno"]))
+        elif kind == "outcome" and self._order.call_folder:
+            position = self._outcomes.setdefault(rank, len(self._outcomes))
+            append(self._order.call_folder / f"outcome.{position}.{rank}", message["text"])
         elif kind == "exited":
             self._note_exit(rank, link.host.name, message["code"])
-        elif kind == "lost":
+        elif kind == "broken":
+            self.fail(LaunchError(f"{link.host.name}: {message['what']}."))
+        elif kind == "lost" and not self._over.is_set():
             if not self._suspicion or self._suspicion.startswith("MPI dropped"):
                 self._suspicion = f"{message['what']} on {link.host.name}"
             self._sense_trouble()
@@ -159,11 +172,11 @@ class Job:
     def _verdict(self) -> LaunchError | None:
         if self._failure or len(self._finished) == self._size:
             return self._failure
-        if self._finished and "killed" not in (self._suspicion or ""):
+        if self._finished:
             hosts = ", ".join(dict.fromkeys(self._homes[rank].host.name for rank in self._finished))
             return LaunchError(
-                f"{name_ranks(self._finished)} on {hosts} exited with status 0 while the others still ran, and "
-                "MPI ended the job. Every rank must call init(), and none may leave through os._exit()."
+                f"{name_ranks(self._finished)} on {hosts} exited with status 0 while others still ran, "
+                "and MPI ended the job. Every rank must call init(), and none may use os._exit()."
             )
         return LaunchError(f"the job was cut short: {self._suspicion}.\n{self._withheld}".rstrip())
 

@@ -7,6 +7,7 @@ import signal
 import socket
 
 from ringreduce.launcher import link, remote
+from ringreduce.launcher.channel import append
 from ringreduce.launcher.console import Console
 from ringreduce.launcher.failure import LaunchError
 from ringreduce.launcher.hosts import Host
@@ -21,7 +22,7 @@ _STRAGGLERS = 2.0  # Seconds that other hosts get, once one has failed, so that 
 
 def launch(plan: Plan) -> int:
     """Run the plan and return ringrun's exit status."""
-    local = {host: link.fork_agent() for host in plan.hosts if host not in plan.routes}
+    local = {host: link.fork_agent(plan.exports) for host in plan.hosts if host not in plan.routes}
     return asyncio.run(Launch(plan, local).run())
 
 
@@ -44,6 +45,8 @@ class Launch:
                 loop.add_signal_handler(number, self._interrupt, number)
         for number in _PASSED_ON:
             loop.add_signal_handler(number, self._pass_on, number)
+        if plan.call_folder:  # Our input ends when the caller of ringreduce.run has gone.
+            self._console.read_input(lambda _: self._interrupt(signal.SIGHUP))
 
         failure = None
         try:
@@ -55,7 +58,9 @@ class Launch:
         finally:
             await asyncio.gather(*(each.close(patience=1.0 if failure else 5.0) for each in self._links))
         await self._flush()
-        if failure and failure.status != 128 + signal.SIGPIPE:
+        if failure and plan.call_folder:
+            append(plan.call_folder / "failure", str(failure))
+        elif failure and failure.status != 128 + signal.SIGPIPE:
             self._console.say(str(failure))
             await self._flush()
         return failure.status if failure else 0
@@ -66,7 +71,7 @@ class Launch:
             asyncio.create_task(self._console.flush()),
             asyncio.create_task(self._interrupted.wait()),
         )
-        await asyncio.wait([flushing, interrupted], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        await asyncio.wait([flushing, interrupted], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([flushing], timeout=0.5)
 
     def _interrupt(self, number: signal.Signals) -> None:
@@ -93,14 +98,19 @@ class Launch:
             for site in sites:
                 about = site.link.about
                 self._console.say(
-                    f"{site.link.host.name}: {site.ranks} ranks, {about['vendor']} ({about['library']})"
+                    f"{site.link.host.name}:{site.ranks} uses {about['vendor']} ({about['library']})"
                 )
         if len(sites) > 1:
             from ringreduce.launcher import preflight  # A job on one host starts sooner without it.
 
             sites = await preflight.connect_sites(sites, plan, self._console.say)
         order = Order(
-            plan.command, plan.exports, plan.mpi_arguments, plan.start_timeout, self._console.windows
+            plan.command,
+            plan.exports,
+            plan.mpi_arguments,
+            plan.start_timeout,
+            self._console.windows,
+            plan.call_folder,
         )
         self._job = Job(sites, order, self._console)
         feeding = asyncio.create_task(self._feed(self._job))
@@ -112,7 +122,10 @@ class Launch:
     async def _feed(self, job: Job) -> None:
         while await job.hungry.wait():
             job.hungry.clear()
-            self._console.read_input(job.feed)
+            if self._plan.call_folder:
+                job.feed("")
+            else:
+                self._console.read_input(job.feed)
 
     async def _reach_hosts(self) -> list[Site]:
         plan = self._plan

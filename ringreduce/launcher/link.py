@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ringreduce.launcher import agent
@@ -88,7 +88,7 @@ class Link:
         self._reading.cancel()
 
 
-def fork_agent() -> socket.socket:
+def fork_agent(exports: Mapping[str, str]) -> socket.socket:
     """Start this host's agent without a second interpreter start. Call it before any thread or event loop."""
     ours, theirs = socket.socketpair()
     if os.fork():
@@ -96,6 +96,7 @@ def fork_agent() -> socket.socket:
         return ours
     try:
         ours.close()
+        os.environ.update(exports)
         os.setsid()  # Ctrl-C is for ringrun alone, which decides what the ranks get.
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, 0)

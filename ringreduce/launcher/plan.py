@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from ringreduce import settings
 from ringreduce.launcher import environment, hosts, remote
@@ -27,6 +29,7 @@ class Plan:
     verbose: bool
     timestamps: bool
     output_folder: str | None
+    call_folder: Path | None
 
     @property
     def size(self) -> int:
@@ -95,7 +98,7 @@ def make(options: argparse.Namespace) -> Plan:
         listed = allocated = hosts.from_slurm(os.environ)
     if not listed and not options.num_proc:
         raise LaunchError("say how many ranks to start, with -np N.", USAGE)
-    placed = hosts.place(listed or [Host("localhost", options.num_proc)], options.num_proc)
+    placed = hosts.place(listed or [Host(socket.gethostname(), options.num_proc)], options.num_proc)
 
     def route(host: Host) -> list[str]:
         if allocated:
@@ -116,9 +119,10 @@ def make(options: argparse.Namespace) -> Plan:
         verbose=options.verbose,
         timestamps=options.prefix_output_with_timestamp,
         output_folder=options.output_filename,
+        call_folder=options.call_folder,
     )
 
 
 def forwarded(plan: Plan, host: Host) -> dict[str, str]:
-    """The variables that ringrun takes to a host. srun takes the environment itself, with each node's GPUs."""
+    """The variables that we take to a host. srun takes the environment itself, with each node's GPUs."""
     return plan.exports if plan.routes[host][0] == "srun" else environment.portable(os.environ) | plan.exports

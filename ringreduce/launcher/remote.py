@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ringreduce.launcher.channel import Channel, pipe_reader
+from ringreduce.launcher.children import end_with_parent
 from ringreduce.launcher.failure import LaunchError
 from ringreduce.launcher.hosts import Host
 from ringreduce.launcher.link import Link
@@ -25,7 +26,7 @@ _BOOT = (
     'os.execve(sys.executable,[sys.executable,"-c",o["code"]],{**os.environ,**o["environ"]})'
 )
 _AGENT = (
-    "import sys; sys.path[:] = filter(None, sys.path); "  # Files in the user's directory must not shadow modules.
+    "import sys; sys.path[:] = filter(None, sys.path); "  # The user's files must not shadow modules.
     "from ringreduce.launcher.agent import serve_standard_streams; serve_standard_streams()"
 )
 _COMMAND = [sys.executable, "-I", "-S", "-c", _BOOT]
@@ -33,14 +34,14 @@ _COMMAND = [sys.executable, "-I", "-S", "-c", _BOOT]
 # What ssh or the remote shell said, and what it means.
 _CAUSES = {
     r"Could not resolve hostname": "the host name is unknown. Check its spelling, and ~/.ssh/config.",
-    r"Host key verification failed": "ssh does not trust its host key. Run `ssh {target}` once and check the key.",
+    r"Host key verification failed": "ssh does not trust its key. Run `ssh {target}` and check the key.",
     r"Permission denied[ ,](\(|please)|[Pp]assword": (
-        "ssh wants a password, or accepts none of your keys. Run `ssh-copy-id {target}`, or give a key with -i."
+        "ssh wants a password, or accepts none of your keys. Run `ssh-copy-id {target}`, or use -i KEY."
     ),
     r"Connection refused": "nothing listens on its ssh port. Start sshd there, or give the port with -p.",
     r"No route to host|Network is unreachable|timed out": "ssh cannot reach it. Check that the host is up.",
     r"^no working directory": "it has no directory {cwd}. Create it, or start from one that all hosts have.",
-    r"No module named .?ringreduce": "{python} there has no ringreduce, or another version. Install this one.",
+    r"No module named .?ringreduce": "its {python} has no ringreduce, or another version. Install this one.",
     re.escape(sys.executable) + r".*(not found|No such file)": (
         "it has no interpreter at {python}. Install the same environment at that path on every host."
     ),
@@ -82,9 +83,13 @@ def _diagnose(host: Host, program: str, said: str, was_ready: bool) -> str:
 
 async def connect(host: Host, command: Sequence[str], environ: Mapping[str, str]) -> Link:
     (stdin, outgoing), (incoming, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
+    # An ssh that is still dialling would outlive us. srun sees its input end, and lets the agent clean up.
+    tie = end_with_parent if command[0] == "ssh" else None
     try:
         # Without a terminal, ssh cannot prompt, and Ctrl-C does not cut the line that ends the job.
-        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, preexec_fn=tie
+        )
     except OSError as error:
         raise LaunchError(
             f"{host.name}: cannot run {command[0]} ({error.strerror}). Is it on PATH?"

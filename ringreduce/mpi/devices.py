@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SYSFS = Path("/sys/class")
+CONTAINER_BRIDGES = ("docker", "virbr", "podman", "lxcbr", "lxdbr")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ def interfaces() -> list[Interface]:
         and states[name].isup
         and not entry.address.startswith("127.")
     ]
+
+
+def summary() -> str:
+    return f"{socket.gethostname()}: {', '.join(map(str, interfaces())) or 'no interface is up'}"
 
 
 def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:

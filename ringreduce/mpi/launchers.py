@@ -29,6 +29,10 @@ class Launcher:
     local_rank: int | None = None
     connects: bool = True  # Whether it gives MPI a way to find the other ranks.
 
+    @property
+    def one_host(self) -> bool:
+        return self.size is not None and self.local_size == self.size
+
 
 def detect(environ: Mapping[str, str]) -> Launcher | None:
     def numbers(*names: str) -> list[int | None]:
@@ -48,7 +52,7 @@ def detect(environ: Mapping[str, str]) -> Launcher | None:
     if size == 1 or (size and "SLURM_PTY_PORT" in environ):
         return None  # One task, or an interactive shell.
     if "PMIX_RANK" in environ:
-        return Launcher("srun --mpi=pmix" if size else "a PMIx launcher", None, size, *numbers("PMIX_RANK"))
+        return Launcher("srun --mpi=pmix" if size else "a PMIx launcher", None, size, rank)
     if "PMI_SIZE" in environ:
         name = "srun --mpi=pmi2" if size else "a PMI launcher"
         size, rank = numbers("PMI_SIZE", "PMI_RANK")

@@ -35,7 +35,8 @@ def environment(
     result["TMPDIR"] = scratch
     if library.vendor is Vendor.OPEN_MPI and subnets:
         version_4 = {
-            "plm_rsh_agent": remote_shell,
+            # Daemons insist on finding one of the list, though only mpiexec runs it.
+            "plm_rsh_agent": f"{remote_shell}:/bin/false",
             "plm_rsh_no_tree_spawn": "1",
             "orte_leave_session_attached": "1",
             "oob_tcp_if_include": ",".join(subnets),

@@ -16,7 +16,7 @@ NCCL_INTERFACES = "NCCL_SOCKET_IFNAME"
 TRANSPORT_CHOICES = (MCA + "pml", MCA + "btl", MCA + "mtl", "UCX_TLS", UCX_DEVICES, "FI_PROVIDER")
 
 # Open MPI refuses to start when both of a pair are set.
-_RIVALS = {TCP_INCLUDE: TCP_EXCLUDE}
+_RIVALS = {TCP_INCLUDE: TCP_EXCLUDE, TCP_EXCLUDE: TCP_INCLUDE}
 # Adapters that MPI reaches through libfabric, by kernel driver. The others go through UCX.
 _PROVIDERS = {"efa": "efa", "hfi1": "psm2"}
 _NO_FABRIC = {MCA + "btl": "^ofi,uct,openib", MCA + "mtl": "^ofi"}
@@ -48,6 +48,20 @@ def from_arguments(arguments: Sequence[str]) -> dict[str, str]:
         elif flag == "-x" and "=" in name:
             found.update([(name.partition("=")[0], name.partition("=")[2])])
     return found
+
+
+def transport_choice(variables: Mapping[str, str]) -> str:
+    """The user's own choice of MPI's transport, if any. Ruling some out, as distributions do, is none."""
+    names = [name for name in TRANSPORT_CHOICES if not variables.get(name, "^").startswith("^")]
+    return " ".join(f"{name.removeprefix(MCA)}={variables[name]}" for name in names)
+
+
+def forbids_rdma(variables: Mapping[str, str]) -> str:
+    """The exclusion under which a trial would pass over sockets and prove nothing, if any."""
+    names = [
+        name for name in (MCA + "pml", "UCX_TLS", UCX_DEVICES) if variables.get(name, "").startswith("^")
+    ]
+    return " ".join(f"{name.removeprefix(MCA)}={variables[name]}" for name in names)
 
 
 def unset(defaults: Mapping[str, str], library: Library, environ: Mapping[str, str]) -> dict[str, str]:
@@ -118,8 +132,19 @@ def over_rdma(ports: Sequence[devices.Port]) -> dict[str, str]:
     }
 
 
-def interface_flag(vendor: Vendor, interface: devices.Interface) -> str:
-    """What a user of plain mpiexec or srun must add to stay on one network."""
-    if vendor is Vendor.OPEN_MPI:
-        return f"`mpirun --mca btl_tcp_if_include {interface.subnet}` (for srun: {TCP_INCLUDE}={interface.subnet})"
-    return f"`mpiexec -genv {UCX_DEVICES} {interface.name}` (for srun: {UCX_DEVICES}={interface.name})"
+def without_container_bridges() -> dict[str, str]:
+    """For plain mpirun. Open MPI aborts when it dials an address, such as docker0's, that it has itself."""
+    names = [interface.name for interface in devices.interfaces()]
+    bridges = [name for name in names if name.startswith(devices.CONTAINER_BRIDGES)]
+    return {TCP_EXCLUDE: ",".join(["lo", *bridges])} if 0 < len(bridges) < len(names) else {}
+
+
+def interface_advice(vendor: Vendor) -> str:
+    """What a user of plain mpiexec or srun can do to stay on one network."""
+    flag, variable = "--mca btl_tcp_if_include", TCP_INCLUDE
+    if vendor is Vendor.MPICH:
+        flag, variable = f"-genv {UCX_DEVICES}", UCX_DEVICES
+    return (
+        "MPI may be using an interface on which the hosts cannot reach each other. Start with ringrun, "
+        f"which finds one that works, or name it: `mpiexec {flag} NAME`, or {variable}=NAME for srun."
+    )
