@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
+
+.PHONY: demo test test-gpu test-slurm lint format bench bench-cluster
+
+$(VENV)/installed: pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/ringrun -np 2 $(BIN)/python examples/digits.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest
+
+test-slurm: $(VENV)/installed
+	$(BIN)/python -m pytest -m slurm
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cluster: $(VENV)/installed
+	$(BIN)/python -m benchmarks --cluster $(ARGS)

@@ -1,0 +1,43 @@
+// The one arithmetic routine that every CPU transport uses.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "buffer.h"
+#include "elements.h"
+
+namespace ringreduce {
+
+enum class Element {
+#define X(name, format) name,
+  RINGREDUCE_ELEMENTS(X)
+#undef X
+};
+
+enum class Operation { sum, min, max, product };
+
+// result = scale * (operation over the terms) / divisor. A divisor above 1 makes a sum of floats an
+// average, which never overflows on the way.
+struct Reduction {
+  Element element;
+  Operation operation;
+  double divisor;
+  double scale;
+
+  size_t element_size() const;
+};
+
+struct Term {
+  Buffer values;
+  double weight = 1;  // In sums of floats: undoes the divisor of an earlier, partial average.
+};
+
+// Terms are taken in order. `target` may be one of them.
+void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how);
+
+// What this processor can run, best first. All of them give the same bits.
+std::vector<std::string> instruction_sets();
+void use_instruction_set(const std::string& name);
+
+}  // namespace ringreduce

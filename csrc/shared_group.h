@@ -1,0 +1,75 @@
+// Collectives among the ranks of one host.
+//
+// The ranks advance in lockstep. In each step a rank writes its own slot, meets the others at a
+// barrier, and reads theirs. Steps alternate between two sets of slots, so one barrier per step is
+// enough: whoever has arrived at step n+1 has finished reading step n.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reduce.h"
+
+namespace ringreduce {
+
+struct PeerLeft : std::runtime_error {
+  explicit PeerLeft(int rank) : std::runtime_error("a rank has left"), rank(rank) {}
+  int rank;
+};
+
+// One thread at a time, except for leave().
+class SharedGroup {
+ public:
+  static size_t bytes_needed(size_t size, size_t slot_bytes);
+
+  // `memory` is zeroed, bytes_needed() long, and mapped by all `size` ranks.
+  SharedGroup(char* memory, size_t rank, size_t size, size_t slot_bytes);
+
+  void allreduce(const Buffer& source, const Buffer& target, const Reduction& how);
+  // Rank r's `target` becomes the reduction of everyone's parts[r].
+  void reducescatter(const std::vector<Buffer>& parts, const Buffer& target, const Reduction& how);
+  // Everyone's parts[r] becomes rank r's `source`.
+  void allgather(const Buffer& source, const std::vector<Buffer>& parts);
+  void alltoall(const std::vector<Buffer>& outgoing, const std::vector<Buffer>& incoming);
+
+  // An allgather of messages in two halves, so that the wait can be left and taken up again.
+  void post(std::string message);
+  // The messages in rank order without repeats in a row, or nothing if time ran out.
+  std::optional<std::vector<std::string>> collect(double timeout);
+
+  // Makes every wait that can no longer end throw PeerLeft(culprit).
+  void leave(int culprit);
+
+ private:
+  static constexpr size_t kLine = 128;  // Processors fetch cache lines in pairs.
+
+  struct Header {
+    std::atomic<uint32_t> arrivals;  // Over all ranks and steps; also the futex word.
+    std::atomic<uint32_t> sleepers;
+    std::atomic<int> culprit;  // Plus one; zero while nobody has left.
+  };
+
+  char* slot_start(size_t rank, uint32_t step) const;
+  uint64_t& note(size_t rank, uint32_t step) const;  // A word that travels with the slot.
+  Buffer slot(size_t rank, uint32_t step) const;
+  Buffer outbox() const { return slot(rank_, step_ + 1); }
+  Buffer inbox(size_t peer) const { return slot(peer, step_); }
+  size_t share_of_slot(size_t ways) const;
+  size_t largest_note() const;
+  void check_one_per_rank(const std::vector<Buffer>& parts) const;
+  void reduce_inboxes(const Buffer& own, size_t offset, const Buffer& target, const Reduction& how);
+
+  void arrive();
+  bool await(double timeout);
+  void meet();
+
+  Header* header_;
+  size_t rank_, size_, slot_bytes_;
+  uint32_t step_ = 0;
+  std::string posted_;
+  std::vector<Term> terms_;
+};
+
+}  // namespace ringreduce

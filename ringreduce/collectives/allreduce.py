@@ -1,0 +1,91 @@
+"""allreduce: every rank gets the reduction of all ranks' tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ringreduce._native import Buffer
+from ringreduce.collectives import ops
+from ringreduce.collectives.exact_average import ExactAverage
+from ringreduce.collectives.framework import Description, Framework
+from ringreduce.collectives.operands import SameShapeRequest, signature_of
+from ringreduce.coordinator.signature import Signature
+from ringreduce.dtypes import DTYPES
+from ringreduce.transports.group import Group
+from ringreduce.transports.protocol import Memory
+
+
+class Allreduce(SameShapeRequest):
+    collective = "allreduce"
+
+    def __init__(
+        self,
+        framework: Framework,
+        group: Group,
+        tensors: Sequence[Any],
+        op: int,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        in_place: bool = False,
+        fusable: bool = False,
+        purpose: str = "",
+    ) -> None:
+        described = self._unpack(framework, tensors, in_place)
+        self.signature = _signature(described, op, prescale, postscale, fusable, purpose)
+        self._make_results(tensors, in_place)
+
+    @classmethod
+    def run(cls, batch: Sequence[Allreduce], group: Group) -> None:
+        signature = batch[0].signature
+        for (dtype, device), indices in signature.kinds.items():
+            transport = group.transport(device)
+            if len(batch) == 1:
+                source, target = batch[0].ready(dtype, indices, transport.memory)
+            else:
+                sources, targets = zip(
+                    *[each.ready(dtype, indices, transport.memory) for each in batch], strict=True
+                )
+                source, target = Buffer.join(sources), Buffer.join(targets)
+            if how := ops.reduction(signature.op, dtype, group.size, signature.postscale):
+                transport.allreduce(source, target, how)
+            else:
+                ExactAverage(transport, dtype, group.size, signature.postscale).allreduce(source, target)
+        for request in batch:
+            request.write_back()
+
+    def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
+        """This rank's terms, and where the result goes."""
+        source, target = self.buffers(indices)
+        if self.signature.prescale == 1:
+            return source, target
+        memory.scale(target, source, ops.scaling(dtype, self.signature.prescale))
+        return target, target
+
+
+class AbsentAllreduce(Allreduce):
+    """What a rank that has joined contributes."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+
+    def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
+        count = sum(self.signature.sizes[index] for index in indices) // DTYPES[dtype].size
+        element = memory.arrays.asarray(ops.neutral(self.signature.op, DTYPES[dtype]))
+        self._terms = memory.arrays.tile(element, count)
+        return memory.buffer(self._terms), memory.buffer(self._terms)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(
+    described: tuple[Description, ...],
+    op: int,
+    prescale: float,
+    postscale: float,
+    fusable: bool,
+    purpose: str,
+) -> Signature:
+    name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
+    details = {"op": name, "prescale": prescale, "postscale": postscale, "purpose": purpose}
+    return signature_of("allreduce", described, joinable=True, fusable=fusable, **details)

@@ -1,0 +1,310 @@
+"""The collectives' public forms. Each front end exports the methods of one instance as its functions.
+
+A name that ends in an underscore works in place, one with `_async` returns a handle for
+synchronize(), and one with `grouped_` takes a list of tensors and treats it as one operation.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+from ringreduce.collectives.allgather import Allgather
+from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives.alltoall import Alltoall
+from ringreduce.collectives.broadcast import Broadcast
+from ringreduce.collectives.compression import Compressor
+from ringreduce.collectives.framework import Framework
+from ringreduce.collectives.handles import submit
+from ringreduce.collectives.operands import TensorRequest
+from ringreduce.collectives.ops import ReduceOp
+from ringreduce.collectives.reducescatter import Reducescatter
+from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.process_sets import ProcessSet
+from ringreduce.process_sets import global_process_set as everyone
+
+T = TypeVar("T")
+Kind = type[TensorRequest]
+Arguments = tuple[Any, ...]  # What a kind's constructor takes after the tensors.
+
+_AVERAGE = ReduceOp.Average
+_ONLY = itemgetter(0)
+
+
+class Collectives(Generic[T]):
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> T:
+        """postscale_factor * op(prescale_factor * tensor) over the ranks. The default op is Average."""
+        how = _op(op, average), prescale_factor, postscale_factor
+        return self._compressed(Allreduce, (tensor,), compression, name, process_set, how)[0]
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> T:
+        how = _op(op, average), prescale_factor, postscale_factor, True
+        return self._run(Allreduce, (tensor,), name, process_set, how)[0]
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        how = _op(op, average), prescale_factor, postscale_factor, False, True
+        return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        how = _op(op, average), prescale_factor, postscale_factor, True, True
+        return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
+
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> list[T]:
+        how = _op(op, average), prescale_factor, postscale_factor
+        return self._compressed(Allreduce, _listed(tensors), compression, name, process_set, how)
+
+    def grouped_allreduce_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> list[T]:
+        how = _op(op, average), prescale_factor, postscale_factor, True
+        return self._run(Allreduce, _listed(tensors), name, process_set, how)
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        how = _op(op, average), prescale_factor, postscale_factor
+        return self._start(Allreduce, _listed(tensors), name, process_set, how, list)
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        how = _op(op, average), prescale_factor, postscale_factor, True
+        return self._start(Allreduce, _listed(tensors), name, process_set, how, list)
+
+    def allgather(self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone) -> T:
+        """All ranks' tensors joined along the first dimension, the only one that may differ."""
+        return self._run(Allgather, (tensor,), name, process_set, ())[0]
+
+    def allgather_async(self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone) -> int:
+        return self._start(Allgather, (tensor,), name, process_set, (), _ONLY)
+
+    def grouped_allgather(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+    ) -> list[T]:
+        return self._run(Allgather, _listed(tensors), name, process_set, ())
+
+    def grouped_allgather_async(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        return self._start(Allgather, _listed(tensors), name, process_set, (), list)
+
+    def broadcast(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T:
+        """The root's tensor. `root_rank` is a rank of the job, also within a process set."""
+        return self._run(Broadcast, (tensor,), name, process_set, (root_rank,))[0]
+
+    def broadcast_(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T:
+        return self._run(Broadcast, (tensor,), name, process_set, (root_rank, True))[0]
+
+    def broadcast_async(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        return self._start(Broadcast, (tensor,), name, process_set, (root_rank,), _ONLY)
+
+    def broadcast_async_(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        return self._start(Broadcast, (tensor,), name, process_set, (root_rank, True), _ONLY)
+
+    def alltoall(
+        self, tensor: T, splits: Any = None, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> Any:
+        """Send splits[r] rows to rank r, or equal shares.
+
+        Returns the rows received; with `splits`, also how many came from each rank.
+        """
+        result, received = self._run(Alltoall, (tensor,), name, process_set, (splits,))
+        return result if splits is None else (result, received)
+
+    def alltoall_async(
+        self, tensor: T, splits: Any = None, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        """Its result is always the pair of the rows and their counts."""
+        return self._start(Alltoall, (tensor,), name, process_set, (splits,), tuple)
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Any = Compressor,
+        op: int = _AVERAGE,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """This rank's share of the rows of the reduction: 7 rows over 3 ranks are 3, 2 and 2."""
+        how = op, prescale_factor, postscale_factor
+        return self._compressed(Reducescatter, (tensor,), compression, name, process_set, how)[0]
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = _AVERAGE,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        how = op, prescale_factor, postscale_factor
+        return self._start(Reducescatter, (tensor,), name, process_set, how, _ONLY)
+
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        compression: Any = Compressor,
+        op: int = _AVERAGE,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        how = op, prescale_factor, postscale_factor
+        return self._compressed(Reducescatter, _listed(tensors), compression, name, process_set, how)
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = _AVERAGE,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        how = op, prescale_factor, postscale_factor
+        return self._start(Reducescatter, _listed(tensors), name, process_set, how, list)
+
+    def _compressed(
+        self,
+        kind: Kind,
+        tensors: Sequence[T],
+        compression: Any,
+        name: str | None,
+        process_set: ProcessSet,
+        how: Arguments,
+    ) -> list[T]:
+        if compression is Compressor:
+            return self._run(kind, tensors, name, process_set, how)
+        packed = [compression.compress(tensor) for tensor in tensors]
+        results = self._run(kind, [tensor for tensor, _ in packed], name, process_set, how)
+        return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
+
+    def _run(
+        self, kind: Kind, tensors: Sequence[T], name: str | None, process_set: ProcessSet, how: Arguments
+    ) -> list[T]:
+        coordinator = process_set.coordinator()
+        request = self._request(kind, tensors, name, coordinator, how)
+        coordinator.run(request, name)
+        return request.result
+
+    def _start(
+        self,
+        kind: Kind,
+        tensors: Sequence[T],
+        name: str | None,
+        process_set: ProcessSet,
+        how: Arguments,
+        pick: Callable[[list[T]], Any],
+    ) -> int:
+        coordinator = process_set.coordinator()
+        return submit(coordinator, self._request(kind, tensors, name, coordinator, how), name, pick)
+
+    def _request(
+        self, kind: Kind, tensors: Sequence[T], name: str | None, coordinator: Coordinator, how: Arguments
+    ) -> TensorRequest:
+        try:
+            return kind(self._framework, coordinator.group, tensors, *how)
+        except (TypeError, ValueError) as error:
+            subject = kind.collective + ("" if name is None else f" {name!r}")
+            error.args = (f"{subject} on rank {coordinator.group.job_rank}: {error}",)
+            raise
+
+
+def _op(op: int | None, average: bool | None) -> int:
+    if average is None:
+        return _AVERAGE if op is None else op
+    if op is not None:
+        raise ValueError("Pass op or average, not both: average=True is op=Average, and False is op=Sum.")
+    warnings.warn("Pass op=Average or op=Sum instead of average.", DeprecationWarning, stacklevel=3)
+    return _AVERAGE if average else ReduceOp.Sum
+
+
+def _listed(tensors: Iterable[T]) -> list[T]:
+    if hasattr(tensors, "shape"):
+        raise TypeError("A grouped collective takes a list of tensors, not one tensor. Pass [tensor].")
+    return list(tensors)

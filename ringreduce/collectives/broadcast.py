@@ -1,0 +1,50 @@
+"""broadcast: every rank gets the root's tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from ringreduce.collectives.framework import Framework
+from ringreduce.collectives.operands import SameShapeRequest, signature_of
+from ringreduce.errors import name_ranks
+from ringreduce.transports.group import Group
+
+
+def check_root(root_rank: int, group: Group) -> int:
+    """Roots are given as ranks of the job, also within a process set."""
+    if not hasattr(root_rank, "__index__") or operator.index(root_rank) not in group.ranks:
+        raise ValueError(f"root_rank must be one of {name_ranks(group.ranks)}, not {root_rank!r}.")
+    return operator.index(root_rank)
+
+
+class Broadcast(SameShapeRequest):
+    collective = "broadcast"
+
+    def __init__(
+        self,
+        framework: Framework,
+        group: Group,
+        tensors: Sequence[Any],
+        root_rank: int,
+        in_place: bool = False,
+        purpose: str = "",
+    ) -> None:
+        described = self._unpack(framework, tensors, in_place)
+        self.signature = signature_of(
+            self.collective, described, root=check_root(root_rank, group), purpose=purpose
+        )
+        self._make_results(tensors, in_place)
+
+    @classmethod
+    def run(cls, batch: Sequence[Broadcast], group: Group) -> None:
+        (request,) = batch
+        root = group.ranks.index(request.signature.root)
+        for (_, device), indices in request.signature.kinds.items():
+            transport = group.transport(device)
+            source, target = request.buffers(indices)
+            transport.broadcast(source if group.rank == root else target, root)
+            if group.rank == root:
+                transport.memory.copy(target, source)
+        request.write_back()

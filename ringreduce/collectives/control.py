@@ -1,0 +1,45 @@
+"""barrier and join: collectives that carry no data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ringreduce.collectives.allreduce import AbsentAllreduce
+from ringreduce.coordinator import request
+from ringreduce.coordinator.signature import Signature
+from ringreduce.process_sets import ProcessSet, global_process_set
+
+# Front ends add what must follow a join. Each is given the last rank that joined.
+after_join: list[Callable[[int], None]] = []
+
+
+class Barrier(request.Request):
+    """Being matched is all there is to it."""
+
+    signature = Signature("barrier", joinable=True)
+
+
+class Join(request.Join):
+    def stand_in(self, signature: Signature) -> request.Request:
+        return Barrier() if signature == Barrier.signature else AbsentAllreduce(signature)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait for every rank, and for all that they had submitted in common before."""
+    coordinator = process_set.coordinator()
+    coordinator.run(Barrier())
+    coordinator.release_finished_names()
+
+
+def join(device: int = -1) -> int:
+    """Wait until every rank has called join(), and return the last one that did.
+
+    Meanwhile this rank takes part in the others' allreduces with values that change nothing.
+    An average is still divided by the number of all ranks.
+    """
+    joining = Join()
+    global_process_set.coordinator().run(joining)
+    last: int = joining.result
+    for react in after_join:
+        react(last)
+    return last

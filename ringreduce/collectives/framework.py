@@ -1,0 +1,31 @@
+"""All that the collectives need to know about a library's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ringreduce.dtypes import DTYPES
+
+Description = tuple[str, tuple[int, ...], str]  # The fields of a TensorType.
+
+
+class Framework(Protocol):
+    def unpack(self, tensor: Any, writable: bool) -> tuple[Any, int, Description]:
+        """The tensor in C order (a copy, if it is not), its address, and what it is.
+
+        Raises TypeError or ValueError, with the cure, for what cannot be sent or written to.
+        """
+
+    def allocate(self, like: Any, shape: Sequence[int] | None = None) -> tuple[Any, int]:
+        """A tensor in C order with the dtype and device of an unpacked one, and its address."""
+
+    def assign(self, target: Any, source: Any) -> None:
+        """Copy values, in any thread."""
+
+    def counts(self, values: Sequence[int]) -> Any:
+        """An int32 tensor on the CPU."""
+
+
+def unsupported_dtype(dtype: object) -> TypeError:
+    return TypeError(f"dtype {dtype} is not supported. Convert the tensor to one of {', '.join(DTYPES)}.")

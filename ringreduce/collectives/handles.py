@@ -1,0 +1,50 @@
+"""Requests that run in the background."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.coordinator.request import Request
+
+_numbers = itertools.count(1)
+
+
+class Handle(int):
+    """An int, as Horovod's is, that owns its result: dropping the handle frees the tensors."""
+
+    request: Request | None
+    coordinator: Coordinator
+    pick: Any  # Turns the request's list of tensors into what the caller expects.
+
+
+def submit(coordinator: Coordinator, request: Request, name: str | None, pick: Any) -> Handle:
+    handle = Handle(next(_numbers))
+    handle.request, handle.coordinator, handle.pick = request, coordinator, pick
+    coordinator.submit(request, name)
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether synchronize() would return at once."""
+    if not isinstance(handle, Handle) or handle.request is None:
+        return True
+    if not handle.request.done:
+        return False
+    handle.coordinator.release_name(handle.request)
+    return True
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for the operation and return its result, once; after that, None."""
+    if not isinstance(handle, Handle):
+        if isinstance(handle, int):
+            return None
+        raise TypeError(f"synchronize() takes what one of the _async functions returned, not {handle!r}.")
+    request = handle.request
+    if request is None:
+        return None
+    handle.coordinator.wait(request)
+    handle.request = None
+    return handle.pick(request.result)

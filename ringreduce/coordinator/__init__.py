@@ -1,0 +1,1 @@
+"""Agreeing on what is ready, and running it."""

@@ -1,0 +1,236 @@
+"""The background thread of one process set, and how callers hand work to it and wait for it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Sequence
+
+from ringreduce import _native
+from ringreduce.coordinator.request import Pending, Request, find_call_site
+from ringreduce.coordinator.rounds import Rounds
+from ringreduce.errors import PeerLeftError, RingreduceError
+from ringreduce.settings import Settings
+from ringreduce.transports.group import Group
+
+# A blocking caller runs the round itself, which saves two thread switches. It hands a longer wait
+# to the thread, and then sleeps where Ctrl-C and signal handlers can do no harm.
+_CALLER_PATIENCE = 0.005
+_THREAD_PATIENCE = 0.2
+
+# When every rank has requests and none match, rounds repeat ever more slowly, from 20 us to 20 ms.
+_PAUSES = [0, 0, *(20e-6 * 1.25**step for step in range(32))]
+
+
+class Coordinator:
+    def __init__(self, group: Group, settings: Settings) -> None:
+        self.group = group
+        self.broken = False  # It stopped in the middle of a transfer, where peers may still wait.
+        self._rounds = Rounds(group, settings, self._finish)
+        self._driving = threading.Lock()  # Held by the thread that advances the rounds.
+        self._driver: int | None = None  # That thread, if it is a caller.
+        self._unfinished: dict[Request, None] = {}
+        self._in_flight: dict[str, Request] = {}
+        self._progress = threading.Condition()
+        self._sleepers = 0
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._rung = False
+        self._closing = False
+        self._abandoned = False
+        self._failure: Callable[[str], BaseException] | None = None  # Makes the error for a request.
+        self._thread = threading.Thread(target=self._serve, name="ringreduce coordinator", daemon=True)
+        self._thread.start()
+
+    @property
+    def open(self) -> bool:
+        return not self._closing
+
+    def submit(self, request: Request, name: str | None = None, wake: bool = True) -> None:
+        """Without `wake`, the caller is about to wait for some request, and will run this one too."""
+        self._admit(request, name)
+        if wake:
+            self._wake()
+
+    def run(self, request: Request, name: str | None = None) -> None:
+        """Submit and wait."""
+        self._admit(request, name)
+        self.wait(request)
+
+    def wait(self, request: Request) -> None:
+        """Return when the request is done, or raise its error."""
+        try:
+            if not request.done and self._driving.acquire(False):
+                try:
+                    self._driver = threading.get_ident()
+                    while not request.done and self._advance(_CALLER_PATIENCE):
+                        pass
+                finally:
+                    self._driver = None
+                    self._driving.release()
+        finally:
+            if self._unfinished:
+                self._wake()
+        if not request.done:
+            self._sleep_until_done(request)
+        if request.name is not None:
+            self.release_name(request)
+        if request.error is not None:
+            raise request.error
+
+    def release_name(self, request: Request) -> None:
+        if request.name is not None and self._in_flight.get(request.name) is request:
+            del self._in_flight[request.name]
+
+    def release_finished_names(self) -> None:
+        for request in list(self._in_flight.values()):
+            if request.done:
+                self.release_name(request)
+
+    def pending(self) -> list[Pending]:
+        """What this rank has asked for and not yet got, oldest first. Safe in any thread."""
+        return [Pending(request.label, request.call_site) for request in list(self._unfinished)]
+
+    def begin_closing(self, abandon: bool) -> None:
+        """Leave the process set. Unless they are abandoned, requests get one round to match."""
+        self._closing = True
+        self._abandoned = abandon
+        self._bell.put(None)
+
+    def await_closed(self) -> None:
+        self._thread.join(2 * _THREAD_PATIENCE if self._abandoned else None)
+
+    def disown(self) -> None:
+        """In a forked child, which shares the parent's memory segment but is not a rank."""
+        self._unfinished.clear()
+        self._progress = threading.Condition()
+        self._failure = lambda label: RingreduceError(
+            f"{label} was called in a process that rank {self.group.job_rank} forked, such as a "
+            "DataLoader worker. Call collectives from the rank's own process."
+        )
+
+    def _admit(self, request: Request, name: str | None) -> None:
+        request.site = find_call_site()
+        if name is not None:
+            self._reserve(request, name)
+        self._unfinished[request] = None
+        if self._failure is None:
+            self._rounds.inbox.append(request)
+        else:
+            self._fail_unfinished()
+
+    def _reserve(self, request: Request, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"rank {self.group.job_rank}: name must be a str or None, not {name!r}.")
+        request.name = name = str.__str__(name)  # A subclass, such as NumPy's, cannot be marshalled.
+        earlier = self._in_flight.setdefault(name, request)
+        if earlier is not request:
+            raise ValueError(
+                f"{request.label} on rank {self.group.job_rank}: that name is still in flight, from "
+                f"{earlier.call_site}. Call synchronize() on the earlier handle first, or use another name."
+            )
+
+    def _wake(self) -> None:
+        if not self._rung:
+            self._rung = True
+            self._bell.put(None)
+
+    def _sleep_until_done(self, request: Request) -> None:
+        if self._driver == threading.get_ident():
+            raise RingreduceError(
+                f"{request.label} on rank {self.group.job_rank} was called from a signal handler that "
+                "interrupted another collective. Set a flag in the handler, and act on it in the main loop."
+            )
+        with self._progress:
+            self._sleepers += 1
+            _native.count_waiting_callers(1)
+            try:
+                while not request.done:
+                    self._progress.wait()
+            finally:
+                self._sleepers -= 1
+                _native.count_waiting_callers(-1)
+
+    def _finish(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._unfinished.pop(request, None)
+            request.done = True
+        if self._sleepers:
+            with self._progress:
+                self._progress.notify_all()
+
+    def _serve(self) -> None:
+        _native.mark_background_thread()
+        fruitless = 0
+        while self._failure is None:
+            if not self._closing and not self._rounds.under_way:
+                pause = _PAUSES[min(fruitless, len(_PAUSES) - 1)] if self._unfinished else None
+                with contextlib.suppress(queue.Empty):
+                    self._bell.get(timeout=pause)
+                    self._rung = False
+                    fruitless = 0
+            with self._driving:
+                spent = fruitless > 0 and not self._rounds.under_way and not self._rounds.inbox
+                if self._closing and (self._abandoned or spent or not self._unfinished):
+                    self._shut_down()
+                elif self._unfinished and (matched := self._advance(_THREAD_PATIENCE)) is not None:
+                    fruitless = 0 if matched else fruitless + 1
+
+    def _advance(self, patience: float) -> bool | None:
+        if self._failure is not None:
+            return None
+        try:
+            return self._rounds.advance(patience)
+        except _native.PeerLeft as left:
+            self._peer_left(left.args[0])
+        except BaseException as error:
+            self._break(error)
+            if not isinstance(error, Exception):
+                raise
+        return None
+
+    def _shut_down(self) -> None:
+        rank = self.group.job_rank
+        self._fail(
+            rank,
+            lambda label: RingreduceError(
+                f"{label} cannot complete, because rank {rank} has shut down. "
+                "Call synchronize() on every handle before shutdown() or remove_process_set()."
+            ),
+        )
+
+    def _peer_left(self, rank: int) -> None:
+        self._fail(
+            rank,
+            lambda label: PeerLeftError(
+                f"{label} on rank {self.group.job_rank} cannot complete, because rank {rank} has exited, "
+                "failed or called shutdown(). Every rank must make the same collective calls; one that "
+                "runs out of data early can call join()."
+            ),
+        )
+
+    def _break(self, cause: BaseException) -> None:
+        def error(label: str) -> RingreduceError:
+            broken = RingreduceError(
+                f"{label} cannot complete, because a transfer on rank {self.group.job_rank} was cut short "
+                f"by {cause!r}. The ranks are no longer in step, so the job has to be started again."
+            )
+            broken.__cause__ = cause
+            return broken
+
+        self.broken = True
+        self._fail(self.group.job_rank, error)
+
+    def _fail(self, culprit: int, make_error: Callable[[str], BaseException]) -> None:
+        if self._failure is None:
+            self._failure = make_error
+            self._fail_unfinished()
+            self.group.leave(culprit)
+            self._bell.put(None)
+
+    def _fail_unfinished(self) -> None:
+        assert self._failure is not None
+        requests = list(self._unfinished)
+        for request in requests:
+            request.error = self._failure(request.label)
+        self._finish(requests)

@@ -1,0 +1,73 @@
+"""One rank's wish for one collective operation."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from ringreduce.coordinator.signature import Signature
+from ringreduce.transports.group import Group
+
+_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
+
+
+def look_past(directory: str) -> None:
+    """Report call sites outside this directory too: a framework calls us on the user's behalf."""
+    global _libraries
+    _libraries += (directory + os.sep,)
+
+
+def find_call_site() -> tuple[CodeType, int]:
+    """The user's code and the instruction in it. The line number is costly, and rarely needed."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_libraries) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+class Pending(NamedTuple):
+    """A request as diagnostics see it."""
+
+    label: str
+    call_site: str
+
+
+class Request:
+    """Each collective is a subclass. It keeps its tensors alive until it is done."""
+
+    signature: Signature
+    site: tuple[CodeType, int] | None = None
+    name: str | None = None
+    done = False
+    short_handed = False  # It ran while some ranks had joined.
+    error: BaseException | None = None
+    result: Any = None
+
+    @classmethod
+    def run(cls, batch: Sequence[Any], group: Group) -> None:
+        """Carry out requests that all ranks have made: one, or several that are fused."""
+
+    @property
+    def label(self) -> str:
+        return self.signature.collective + ("" if self.name is None else f" {self.name!r}")
+
+    @property
+    def call_site(self) -> str:
+        if self.site is None:
+            return ""
+        code, offset = self.site
+        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+        return f"{os.path.basename(code.co_filename)}:{line}"
+
+
+class Join(Request):
+    """Answers for this rank until every rank has joined. The result is the last one that did."""
+
+    signature = Signature("join")
+
+    def stand_in(self, signature: Signature) -> Request:
+        """A request that contributes nothing to a joinable operation of the other ranks."""
+        raise NotImplementedError

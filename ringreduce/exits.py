@@ -1,0 +1,87 @@
+"""How a rank's process ends: with success it waits for the others, and with failure it ends the job."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from ringreduce import _native
+from ringreduce.errors import PeerLeftError
+from ringreduce.transports.wire import mpi_library
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+# After an uncaught exception, exit handlers get this long, and other threads cannot hold the job up.
+_GRACE_SECONDS = 3.0
+# A rank that fails only because another has left lets that one's status reach the launcher first.
+_DEFERENCE_SECONDS = 2.0
+
+_owner: int | None = None
+_has_peers = False
+_failed = False
+
+
+def install(stop: Callable[[bool], None], world: Intracomm | None) -> None:
+    """`stop(abandon)` is called at exit, in this process and not in those that it forks."""
+    global _owner, _has_peers
+    if _owner is not None:
+        return
+    _owner = os.getpid()
+    atexit.register(_at_exit, stop)
+    if world is None:
+        return
+    if _finalizing_is_ours():
+        mpi_library().finalize_at_successful_exit()
+    _has_peers = world.Get_size() > 1
+    if _has_peers:
+        sys.excepthook = _ending_the_job(sys.excepthook)
+
+
+def forbid_success() -> None:
+    """Peers are stuck in a transfer with this rank, so its exit must end the job."""
+    if _has_peers:
+        _abort_at_exit()
+
+
+def _at_exit(stop: Callable[[bool], None]) -> None:
+    if os.getpid() == _owner:
+        stop(_failed)
+
+
+def _finalizing_is_ours() -> bool:
+    import mpi4py
+
+    return mpi4py.rc.finalize is False
+
+
+def _abort_at_exit() -> None:
+    from mpi4py.run import set_abort_status
+
+    set_abort_status(1)
+
+
+ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+
+
+def _ending_the_job(report: ExceptHook) -> ExceptHook:
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        global _failed
+        if os.getpid() != _owner or hasattr(sys, "ps1"):  # A prompt goes on after an exception.
+            report(kind, error, traceback)
+            return
+        _failed = True
+        if isinstance(error, PeerLeftError):
+            time.sleep(_DEFERENCE_SECONDS)
+        report(kind, error, traceback)
+        sys.stdout.flush()
+        if not _finalizing_is_ours():  # mpi4py would wait for the other ranks.
+            _abort_at_exit()
+        _native.exit_after(_GRACE_SECONDS, 1)
+
+    return hook

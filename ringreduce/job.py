@@ -1,0 +1,126 @@
+"""One run from init() to shutdown(): where the ranks are, and their process sets."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.coordinator.request import Request
+from ringreduce.coordinator.signature import Signature
+from ringreduce.errors import RingreduceError, name_ranks
+from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.settings import Settings
+from ringreduce.transports.group import Group
+from ringreduce.transports.topology import Place, Topology
+from ringreduce.transports.wire import Wire
+from ringreduce.version import __version__
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+class Job:
+    """Making one is collective over `comm`, which stays the caller's. Without it, there is one rank."""
+
+    def __init__(self, comm: Intracomm | None, settings: Settings) -> None:
+        self.settings = settings
+        self.comm = _duplicate(comm) if comm else None
+        self.rank = comm.Get_rank() if comm else 0
+        own = Place.here(settings.host_id), {"ringreduce's version": __version__, **settings.agreed()}
+        introductions = self.comm.allgather(own) if self.comm else [own]
+        _check_alike([terms for _, terms in introductions])
+        self.places = [place for place, _ in introductions]
+        self.size = len(self.places)
+        self.topology = Topology((place.host for place in self.places), self.rank)
+
+        self.process_sets: list[ProcessSet] = []
+        self.coordinators: list[Coordinator] = []
+        self._numbers = itertools.count()
+        self._register(global_process_set, list(range(self.size)))
+
+    def add(self, process_set: ProcessSet) -> None:
+        """Collective."""
+        ranks = self._ranks_of(process_set)
+        self._agree("add_process_set", ranks)
+        if not ranks or len(set(ranks)) < len(ranks) or not 0 <= ranks[0] <= ranks[-1] < self.size:
+            raise ValueError(
+                f"rank {self.rank}: a process set takes distinct ranks below {self.size}, not {ranks}."
+            )
+        if any(ranks == each.ranks for each in self.process_sets):
+            raise ValueError(
+                f"rank {self.rank}: there is already a process set of {name_ranks(ranks)}. Use that one."
+            )
+        self._register(process_set, ranks)
+
+    def remove(self, process_set: ProcessSet) -> bool:
+        """Collective."""
+        if process_set is global_process_set or process_set not in self.process_sets:
+            return False
+        self._agree("remove_process_set", process_set.ranks)
+        self.process_sets.remove(process_set)
+        if coordinator := process_set.unregister():
+            self.coordinators.remove(coordinator)
+            coordinator.begin_closing(abandon=False)
+            coordinator.await_closed()
+        return True
+
+    def close(self, abandon: bool) -> None:
+        for coordinator in self.coordinators:  # All at once: a peer may be waiting in any of them.
+            coordinator.begin_closing(abandon)
+        for process_set in self.process_sets:
+            if closing := process_set.unregister():
+                closing.await_closed()
+        if self.comm and Wire.usable():
+            self.comm.Free()
+
+    def _ranks_of(self, process_set: ProcessSet) -> list[int]:
+        if process_set.mpi_comm is None or self.comm is None:
+            return list(process_set.ranks or ())
+        members = process_set.mpi_comm
+        own = members.Get_group().Translate_ranks(None, self.comm.Get_group()) if members else []
+        self._agree("add_process_set", "of a communicator")
+        # Ranks outside it hold COMM_NULL, or another part of the same split.
+        parts = {tuple(sorted(part)) for part in self.comm.allgather(own) if part}
+        if len(parts) != 1:
+            raise ValueError(
+                f"rank {self.rank}: the ranks passed {len(parts)} communicators as one process set. "
+                "Pass the communicator on its members, and MPI.COMM_NULL on the other ranks."
+            )
+        return list(parts.pop())
+
+    def _agree(self, action: str, subject: object) -> None:
+        request = Request()
+        request.signature = Signature(action, purpose=f"process set {subject}")
+        global_process_set.coordinator().run(request)
+
+    def _register(self, process_set: ProcessSet, ranks: list[int]) -> None:
+        coordinator = None
+        if self.rank in ranks:
+            comm = self.comm and self.comm.Create_group(self.comm.Get_group().Incl(ranks))
+            group = Group(comm, ranks, [self.places[rank] for rank in ranks], self.settings)
+            coordinator = Coordinator(group, self.settings)
+            self.coordinators.append(coordinator)
+        process_set.register(next(self._numbers), ranks, self.rank, coordinator)
+        self.process_sets.append(process_set)
+
+
+def _duplicate(comm: Intracomm) -> Intracomm:
+    """MPI's blocking calls spin, so this is where a rank that is early waits."""
+    duplicate, request = comm.Idup()
+    Wire(comm).wait([request])
+    return duplicate
+
+
+def _check_alike(terms: Sequence[dict[str, object]]) -> None:
+    for name in terms[0]:
+        holders: dict[object, list[int]] = {}
+        for rank, own in enumerate(terms):
+            holders.setdefault(own.get(name), []).append(rank)
+        if len(holders) > 1:
+            rows = "".join(f"\n  {name_ranks(ranks)}  {value}" for value, ranks in holders.items())
+            raise RingreduceError(
+                f"init: the ranks disagree on {name}.{rows}\nMake it the same on every host. "
+                "mpirun forwards a variable only when given -x NAME."
+            )

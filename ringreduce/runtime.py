@@ -1,0 +1,134 @@
+"""init(), shutdown(), and the questions that a rank asks about its job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ringreduce import exits, log, mpi, settings
+from ringreduce.job import Job
+from ringreduce.process_sets import NOT_INITIALIZED, ProcessSet
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_job: Job | None = None
+
+
+def init(
+    comm: Sequence[int] | Intracomm | None = None, process_sets: Sequence[ProcessSet] | str | None = None
+) -> None:
+    """Join the job. Every rank calls it; further calls do nothing until shutdown().
+
+    `comm`, a list of MPI ranks or an mpi4py communicator, limits the job to those processes.
+    `process_sets` are registered at once. Sets can always be added later, with or without "dynamic".
+    """
+    global _job
+    if _job is not None:
+        return
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f"process_sets must be a list of ProcessSet or 'dynamic', not {process_sets!r}.")
+    chosen = settings.load()
+    world = mpi.start(chosen)
+    exits.install(_stop, world)
+    _job = Job(_members(world, comm), chosen)
+    log.configure(chosen, _job.rank)
+    if not isinstance(process_sets, str):
+        for process_set in process_sets or ():
+            _job.add(process_set)
+
+
+def shutdown() -> None:
+    """Leave the job, without waiting for the other ranks. Exiting does the same."""
+    _stop(abandon=False)
+
+
+def is_initialized() -> bool:
+    return _job is not None
+
+
+def current_job() -> Job:
+    if _job is None:
+        raise ValueError(NOT_INITIALIZED)
+    return _job
+
+
+def rank() -> int:
+    return current_job().rank
+
+
+def size() -> int:
+    return current_job().size
+
+
+def local_rank() -> int:
+    """This rank's place among the ranks on its host."""
+    return current_job().topology.local_rank
+
+
+def local_size() -> int:
+    return len(current_job().topology.local_ranks)
+
+
+def cross_rank() -> int:
+    """This rank's place among the ranks that have its local rank."""
+    return current_job().topology.lane(local_rank()).index(rank())
+
+
+def cross_size() -> int:
+    return len(current_job().topology.lane(local_rank()))
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    return len({len(ranks) for ranks in current_job().topology.hosts}) == 1
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int] | Intracomm) -> ProcessSet:
+    """Register a process set. Every rank of the job calls it, members or not."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    current_job().add(process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Every rank of the job calls it. False for the global set, and for one that is not registered."""
+    return current_job().remove(process_set)
+
+
+def _members(world: Intracomm | None, comm: Sequence[int] | Intracomm | None) -> Intracomm | None:
+    if comm is not None and not isinstance(comm, Iterable):
+        if not hasattr(comm, "Get_group") or not comm:
+            raise ValueError(
+                f"init: comm must be a list of ranks or a communicator with this rank, not {comm!r}."
+            )
+        return comm
+    ranks = [] if comm is None else list(comm)
+    if not ranks:
+        return world
+    me, available = (world.Get_rank(), world.Get_size()) if world else (0, 1)
+    if me not in ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(available)):
+        raise ValueError(
+            f"init on rank {me}: comm must list distinct ranks from 0 to {available - 1}, this one among "
+            f"them, not {ranks}. Call init() only on the ranks that take part."
+        )
+    return world and world.Create_group(world.Get_group().Incl(ranks))
+
+
+def _stop(abandon: bool) -> None:
+    global _job
+    job, _job = _job, None
+    if job is not None:
+        job.close(abandon)
+        if any(coordinator.broken for coordinator in job.coordinators):
+            exits.forbid_success()
+
+
+def _disown() -> None:
+    for coordinator in _job.coordinators if _job else ():
+        coordinator.disown()
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,105 @@
+"""What is known about one parameter's gradient: which part is this rank's own, and which is reduced.
+
+Only a rank's own contributions are ever reduced. What is already reduced is set aside meanwhile and
+added back, so each contribution counts once under any op, whichever ranks take part.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ringreduce.collectives.ops import ReduceOp
+from ringreduce.torch import internals
+
+if TYPE_CHECKING:
+    from ringreduce.torch.buckets import Bucket
+
+
+@dataclass(eq=False)
+class Policy:
+    """One optimizer's wishes and progress. It has no reference to the optimizer, which can so be freed."""
+
+    op: int
+    compression: Any
+    predivide: float
+    passes_per_step: int
+    names: dict[int, str]  # By id() of the parameter.
+    number: int = 0
+    parameters: list[torch.Tensor] = field(default_factory=list)
+    gradients: list[Gradient] = field(default_factory=list)
+    no_sync: bool = False
+    passes: int = 0  # Since the last reduction.
+    due: bool | None = None  # Whether to reduce now. None between backward passes.
+    cleared_at: int = 0  # The round of the last step() or zero_grad().
+    late: bool = False  # This rank was already in step() when its gradients were last reduced.
+
+
+class Gradient:
+    def __init__(self, parameter: torch.Tensor, number: int, policy: Policy) -> None:
+        self.parameter: Any = weakref.ref(parameter)
+        self.number = number  # The same on every rank.
+        self.policy = policy  # Of the newest owner.
+        self.owners: list[Policy] = []
+        self.hooks: list[RemovableHandle] = []
+        self.bucket: Bucket | None = None
+        self.was_empty = True  # Before the latest accumulation.
+        self.set_aside: torch.Tensor | None = None
+        self.in_flight: torch.Tensor | None = None
+        self.reduced_at = 0
+        self._seen: Any = _nothing
+        self._seen_version = 0
+
+    @property
+    def name(self) -> str:
+        return self.policy.names.get(id(self.parameter()), f"parameter {self.number}")
+
+    def remember(self, grad: torch.Tensor) -> None:
+        self._seen, self._seen_version = weakref.ref(grad), internals.version(grad)
+
+    def is_remembered(self, grad: torch.Tensor) -> bool:
+        return self._seen() is grad
+
+    def changed(self, grad: torch.Tensor) -> bool:
+        return self._seen() is not grad or internals.version(grad) != self._seen_version
+
+    def set_by_user(self, grad: torch.Tensor, policy: Policy, may_reduce_twice: bool) -> bool:
+        """Whether `grad`, which no backward pass has added to, is this rank's own contribution."""
+        if self.reduced_at <= policy.cleared_at:
+            return self.changed(grad)
+        # Changing a reduced gradient, as clipping does, leaves it reduced. A new tensor might be
+        # either kind, and averaging it again is harmless.
+        return self._seen() is not grad and may_reduce_twice and policy.op == ReduceOp.Average
+
+    @staticmethod
+    def own_its_memory(parameter: Any) -> None:
+        """Autograd may hand out a view of a tensor that it still needs, and we reduce in place."""
+        if internals.shares_memory(parameter.grad):
+            parameter.grad = parameter.grad.clone()
+
+    def put_aside(self, parameter: torch.Tensor) -> None:
+        if parameter.grad is not self.in_flight:
+            self.keep(parameter.grad)
+        parameter.grad = None
+
+    def keep(self, reduced: Any) -> None:
+        if self.set_aside is None:
+            self.set_aside = reduced
+        elif reduced.requires_grad or self.set_aside.requires_grad:  # backward(create_graph=True)
+            self.set_aside = self.set_aside + reduced
+        else:
+            self.set_aside.add_(reduced)
+
+    def restore(self) -> None:
+        if self.set_aside is not None:
+            self.parameter().grad = self.set_aside
+            self.remember(self.set_aside)
+            self.set_aside = None
+
+
+def _nothing() -> None:
+    return None

@@ -1,0 +1,196 @@
+"""Follows autograd: which gradients have arrived, and when the outermost backward pass is over."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.errors import RingreduceError
+from ringreduce.torch import internals, roll_call
+from ringreduce.torch.buckets import Bucket
+from ringreduce.torch.gradient import Gradient, Policy
+from ringreduce.torch.reducer import Reducer
+from ringreduce.torch.roll_call import Answer, Roll
+
+# How long an exception in backward() is held up so that the round can end in good order.
+_PATIENCE_AFTER_FAILURE = 3.0
+
+
+class Hooks:
+    """One for each process set, so that a parameter of several optimizers is reduced once."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.reducer = reducer
+        self._gradients = WeakIdKeyDictionary()
+        self._policy_numbers = itertools.count(1)
+        self._backward: int | None = None
+        self._policies: list[Policy] = []  # Those that the current pass has reached.
+        self._accumulated: set[Policy] = set()
+        self._put_aside: list[Gradient] = []
+        self._deferred: Bucket | None = None
+        self._failure: Exception | None = None
+
+    def watch(self, policy: Policy, parameters: list[torch.Tensor]) -> None:
+        """Make these the policy's parameters."""
+        policy.number = policy.number or next(self._policy_numbers)
+        self.release(policy)
+        self.reducer.forget_plan()
+        policy.parameters = parameters
+        for parameter in parameters:
+            if (gradient := self._gradients.get(parameter)) is None:
+                gradient = self._gradients[parameter] = Gradient(parameter, self.reducer.known, policy)
+                self.reducer.by_number[gradient.number] = gradient
+                self.reducer.known += 1
+            if not gradient.owners:
+                self._attach(gradient, parameter)
+            gradient.owners.append(policy)
+            gradient.policy = policy
+            policy.gradients.append(gradient)
+
+    def release(self, policy: Policy) -> None:
+        """The garbage collector may call this, so it changes nothing that the ranks have agreed on."""
+        for gradient in policy.gradients:
+            gradient.owners.remove(policy)
+            while not gradient.owners and gradient.hooks:
+                gradient.hooks.pop().remove()
+        policy.parameters, policy.gradients = [], []
+
+    def check_usable(self) -> None:
+        if self._failure is not None:
+            raise RingreduceError(
+                f"An earlier backward() raised on rank {self.reducer.coordinator.group.job_rank}, and the "
+                "other ranks could not finish that pass without it. Restart the job from a checkpoint."
+            ) from self._failure
+
+    def _attach(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)  # A frozen parameter takes no hooks, but keeps them for later.
+        gradient.hooks = [
+            parameter.register_hook(torch.utils.hooks.unserializable_hook(partial(self._before, gradient))),
+            parameter.register_post_accumulate_grad_hook(partial(self._after, gradient)),
+        ]
+        parameter.requires_grad_(trainable)
+
+    def _before(self, gradient: Gradient, _: Any) -> None:
+        """Before accumulation, and also in autograd.grad(), which accumulates nothing."""
+        if internals.current_backward() != self._backward:
+            self._enter()
+        if self._deferred is not None:
+            bucket, self._deferred = self._deferred, None
+            self.reducer.launch_early(bucket)
+        policy = gradient.policy
+        if policy.due is None:
+            self._decide(policy)
+        parameter = gradient.parameter()
+        grad = parameter.grad
+        gradient.was_empty = grad is None
+        if grad is not None and policy.due and self._is_reduced(gradient, grad):
+            gradient.put_aside(parameter)
+            gradient.was_empty = True
+            self._put_aside.append(gradient)
+
+    def _after(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+        if parameter.grad is None:
+            return
+        if gradient.was_empty:
+            gradient.own_its_memory(parameter)
+        self.reducer.local[gradient] = None
+        self._accumulated.add(gradient.policy)
+        bucket = gradient.bucket
+        if bucket is not None and gradient.policy.due:
+            bucket.arrived.add(gradient)
+            if len(bucket.arrived) == len(bucket.gradients):
+                if internals.accumulation_hooks(parameter) > 1:  # The user's may yet change the gradient.
+                    self._deferred = bucket
+                else:
+                    self.reducer.launch_early(bucket)
+
+    def _is_reduced(self, gradient: Gradient, grad: torch.Tensor) -> bool:
+        if gradient in self.reducer.local:
+            return False
+        return grad is gradient.in_flight or not gradient.set_by_user(grad, gradient.policy, False)
+
+    def _decide(self, policy: Policy) -> None:
+        self._policies.append(policy)
+        if not self.reducer.coordinator.open:  # After shutdown(), backward() is a local matter again.
+            policy.due = False
+            return
+        policy.due = not policy.no_sync and policy.passes + 1 >= policy.passes_per_step
+        # One .grad cannot hold both kinds, so a pass that adds to reduced gradients is reduced too.
+        policy.due = policy.due or any(
+            parameter.grad is not None and self._is_reduced(gradient, parameter.grad)
+            for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True)
+        )
+
+    def _enter(self, *_: Any) -> None:
+        self.check_usable()
+        self._backward = internals.current_backward()
+        internals.at_end_of_backward(_Ending(self))
+
+    def leave(self, failed: bool) -> None:
+        node = internals.enclosing_node()
+        if node is not None:  # Re-entrant checkpointing: catch the outer pass at its next node.
+            if not failed:
+                self._enter_before(node.next_functions)
+            return
+        policies, accumulated = self._policies, self._accumulated
+        self._backward, self._policies, self._accumulated, self._deferred = None, [], set(), None
+        try:
+            if any(policy.due for policy in accumulated):
+                call = self._call_briefly if failed else roll_call.call
+                self.reducer.reduce(Answer(in_backward=True, late=failed), call)
+            for policy in accumulated:
+                policy.passes += not policy.due
+            for gradient in self.reducer.local:
+                if gradient.policy in accumulated and (grad := gradient.parameter().grad) is not None:
+                    gradient.remember(grad)
+        except Exception as error:
+            if not failed:
+                raise
+            self._failure = error
+        finally:
+            for policy in policies:
+                policy.due = None
+            while self._put_aside:
+                self._put_aside.pop().restore()
+
+    def _enter_before(self, edges: Any) -> None:
+        def once(_: Any) -> None:
+            for handle in handles:
+                handle.remove()
+            self._enter()
+
+        handles = [node.register_prehook(once) for node, _ in edges if node is not None]
+
+    @staticmethod
+    def _call_briefly(own: Answer, coordinator: Coordinator) -> Roll:
+        request = roll_call.start(own, coordinator, wake=True)
+        deadline = time.monotonic() + _PATIENCE_AFTER_FAILURE
+        while not request.done:
+            if time.monotonic() > deadline:
+                raise TimeoutError("the other ranks did not finish their backward pass")
+            time.sleep(0.001)
+        return roll_call.hear(request, coordinator)
+
+
+class _Ending:
+    """Autograd calls it when a pass is over, and drops it uncalled when the pass raises."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks: Hooks | None = hooks
+
+    def __call__(self, failed: bool = False) -> None:
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.leave(failed)
+
+    def __del__(self) -> None:
+        self(failed=True)

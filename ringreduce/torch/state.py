@@ -1,0 +1,120 @@
+"""Giving every rank the root's model and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from ringreduce.collectives.broadcast import Broadcast
+from ringreduce.collectives.objects import allgather_object, broadcast_object
+from ringreduce.errors import MismatchError, name_ranks
+from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.torch.tensors import TENSORS
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrite tensors with the root's: a state_dict(), named_parameters() or parameters()."""
+    rank = process_set.coordinator().group.job_rank
+    if isinstance(params, Mapping):
+        named = sorted(params.items(), key=lambda item: str(item[0]))
+    elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | torch.nn.Module):
+        named = [each if isinstance(each, tuple) else (index, each) for index, each in enumerate(params)]
+    else:
+        raise ValueError(
+            f"broadcast_parameters on rank {rank}: got a {type(params).__name__}. Pass a state_dict()."
+        )
+
+    # Tied weights appear under several names. Other entries, such as extra state, cannot be overwritten.
+    tensors = {_identity(value): (name, value) for name, value in named if isinstance(value, torch.Tensor)}
+    others = {name: value for name, value in named if not isinstance(value, torch.Tensor)}
+    try:
+        _broadcast(
+            [value for _, value in tensors.values()], root_rank, process_set, "broadcast_parameters", others
+        )
+    except MismatchError as error:
+        raise MismatchError(_name_the_difference(dict(tensors.values()), process_set) or str(error)) from None
+    if others:
+        roots = broadcast_object(others, root_rank, "broadcast_parameters", process_set)
+        if isinstance(params, dict):
+            params.update(roots)
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int, model: Any = None, process_set: ProcessSet = global_process_set
+) -> None:
+    """Give every rank the root's state and hyper-parameters, without taking a step. `model` is not needed."""
+    is_root = process_set.coordinator().group.job_rank == root_rank
+    tensors: list[torch.Tensor] = []
+
+    def outline(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return value
+        tensors.append(value)
+        return _Outline(tuple(value.shape), value.dtype, value.device.type)
+
+    def fill(value: Any) -> Any:
+        if not isinstance(value, _Outline):
+            return value
+        tensors.append(torch.empty(value.shape, dtype=value.dtype, device=value.device))
+        return tensors[-1]
+
+    # Tensors travel apart from the pickle: it would copy them, and name the root's own GPU.
+    state = _map_leaves(optimizer.state_dict(), outline) if is_root else None
+    state = broadcast_object(state, root_rank, "broadcast_optimizer_state", process_set)
+    state = _map_leaves(state, fill) if not is_root else None
+    _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state", {})
+    if state is not None:
+        optimizer.load_state_dict(state)
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: str
+
+
+def _map_leaves(value: Any, change: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_leaves(each, change) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(each, change) for each in value)
+    return change(value)
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            "broadcast_parameters: a lazy module has no values yet. Run one batch through it first."
+        )
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _broadcast(
+    tensors: list[torch.Tensor], root_rank: int, process_set: ProcessSet, name: str, others: Mapping[Any, Any]
+) -> None:
+    coordinator = process_set.coordinator()
+    purpose = f"{len(others)} entries that are not tensors" if others else ""
+    request = Broadcast(TENSORS, coordinator.group, tensors, root_rank, in_place=True, purpose=purpose)
+    coordinator.run(request, name)
+
+
+def _name_the_difference(tensors: Mapping[Any, torch.Tensor], process_set: ProcessSet) -> str | None:
+    """Collective. A mismatch counts tensors, but users know them by name."""
+    own = {name: f"{each.dtype} {tuple(each.shape)} on {each.device.type}" for name, each in tensors.items()}
+    everyones = allgather_object(own, "broadcast_parameters", process_set)
+    for name in dict.fromkeys(name for theirs in everyones for name in theirs):
+        holders: dict[str, list[int]] = {}
+        for rank, theirs in zip(process_set.ranks or (), everyones, strict=True):
+            holders.setdefault(theirs.get(name, "missing"), []).append(rank)
+        if len(holders) > 1:
+            rows = "".join(f"\n  {name_ranks(ranks)}  {what}" for what, ranks in holders.items())
+            cure = "Build the same model on every rank."
+            return f"broadcast_parameters: the ranks disagree on {name!r}.{rows}\n{cure}"
+    return None

@@ -1,0 +1,65 @@
+"""PyTorch's tensors, as the collectives see them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ringreduce.collectives.framework import Description, unsupported_dtype
+from ringreduce.coordinator.request import look_past
+from ringreduce.dtypes import DTYPES
+
+_NAMES = {getattr(torch, name): name for name in DTYPES}
+
+look_past(os.path.dirname(torch.__file__))
+
+
+class Tensors:
+    def unpack(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"expected a torch.Tensor, not a {type(tensor).__name__}. Use torch.as_tensor().")
+        name = _NAMES.get(tensor.dtype)
+        if name is None:
+            raise unsupported_dtype(tensor.dtype)
+        device = "cpu" if tensor.is_cpu else _other_device(tensor)
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"the tensor's layout is {tensor.layout}. Pass tensor.to_dense().")
+        if not tensor.is_contiguous() or tensor.is_neg() or (name[0] == "c" and tensor.is_conj()):
+            tensor = _dense_copy(tensor, writable)
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise TypeError(f"this {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
+        return tensor, address, (name, tensor.shape, device)
+
+    def allocate(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> tuple[torch.Tensor, int]:
+        tensor = torch.empty_like(like) if shape is None else like.new_empty(shape)
+        return tensor, tensor.data_ptr()
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.inference_mode():  # The one mode in which every kind of tensor may be written.
+            target.copy_(source)
+
+    def counts(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
+TENSORS = Tensors()
+
+
+def _other_device(tensor: torch.Tensor) -> str:
+    if not tensor.is_cuda:
+        raise TypeError(f"the tensor is on {tensor.device}. Move it to the CPU or to a CUDA device.")
+    return "cuda"
+
+
+def _dense_copy(tensor: torch.Tensor, writable: bool) -> torch.Tensor:
+    if writable and any(
+        not step and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
+        raise ValueError(
+            "an expanded tensor cannot be changed in place. Use the form without the underscore."
+        )
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()

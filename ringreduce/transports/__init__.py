@@ -1,0 +1,1 @@
+"""Moving and reducing bytes, once the ranks have agreed on what to do."""
