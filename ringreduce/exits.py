@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from ringreduce import _native
+from ringreduce._native import exit_after
 from ringreduce.errors import PeerLeftError
 from ringreduce.transports.wire import mpi_library
 
@@ -82,6 +82,6 @@ def _ending_the_job(report: ExceptHook) -> ExceptHook:
         sys.stdout.flush()
         if not _finalizing_is_ours():  # mpi4py would wait for the other ranks.
             _abort_at_exit()
-        _native.exit_after(_GRACE_SECONDS, 1)
+        exit_after(_GRACE_SECONDS, 1)
 
     return hook

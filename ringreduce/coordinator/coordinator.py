@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from ringreduce import _native
+from ringreduce._native import PeerLeft, count_waiting_callers, mark_background_thread
 from ringreduce.coordinator.request import Pending, Request, find_call_site
 from ringreduce.coordinator.rounds import Rounds
 from ringreduce.errors import PeerLeftError, RingreduceError
@@ -143,13 +143,13 @@ class Coordinator:
             )
         with self._progress:
             self._sleepers += 1
-            _native.count_waiting_callers(1)
+            count_waiting_callers(1)
             try:
                 while not request.done:
                     self._progress.wait()
             finally:
                 self._sleepers -= 1
-                _native.count_waiting_callers(-1)
+                count_waiting_callers(-1)
 
     def _finish(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -160,7 +160,7 @@ class Coordinator:
                 self._progress.notify_all()
 
     def _serve(self) -> None:
-        _native.mark_background_thread()
+        mark_background_thread()
         fruitless = 0
         while self._failure is None:
             if not self._closing and not self._rounds.under_way:
@@ -181,7 +181,7 @@ class Coordinator:
             return None
         try:
             return self._rounds.advance(patience)
-        except _native.PeerLeft as left:
+        except PeerLeft as left:
             self._peer_left(left.args[0])
         except BaseException as error:
             self._break(error)

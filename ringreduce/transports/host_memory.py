@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ringreduce import _native
-from ringreduce._native import Buffer, Reduction
+from ringreduce._native import Buffer, Reduction, address_of, combine, copy
 
 
 class HostMemory:
     arrays: ModuleType = np
 
     def buffer(self, array: Any) -> Buffer:
-        return Buffer.at(_native.address_of(array), array.nbytes)
+        return Buffer.at(address_of(array), array.nbytes)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        _native.copy(target, source)
+        copy(target, source)
 
     def scale(self, target: Buffer, source: Buffer, how: Reduction) -> None:
-        _native.combine(target, [(source, 1)], how)
+        combine(target, [(source, 1)], how)
 
 
 HOST = HostMemory()
