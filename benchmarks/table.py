@@ -38,6 +38,8 @@ def render(comparisons: Sequence[Comparison]) -> str:
     text += "\nA ratio is the peer's time over ringreduce's."
     if any(comparison.row.traffic_limit for comparison in comparisons):
         text += " Traffic is the bytes leaving the busiest of H hosts, over 2(H-1)/H payloads."
+    if "UNSTEADY" in text:
+        text += "\nUNSTEADY: launches differ more than twofold. Run that row again, with more --repeats."
     if targets := sum(len(c.row.targets) + bool(c.row.traffic_limit) for c in comparisons):
         verdicts = [met for comparison in comparisons for met in comparison.verdicts().values()]
         text += f"\nTargets: {sum(verdicts)} met, {verdicts.count(False)} missed"
@@ -62,6 +64,8 @@ def _lines(comparison: Comparison) -> Iterator[list[str]]:
 def _notes(timing: Timing, hosts: int) -> Iterator[str]:
     if timing.seconds <= 0:
         yield "lost in the noise"
+    elif max(timing.launch_medians) > 2 * min(timing.launch_medians):
+        yield "UNSTEADY"
     if plain := timing.values("plain"):
         yield f"plain step {duration(statistics.median(plain))}"
     if hosts > 1 and max(timing.values("payload"), default=0) >= 1 << 20:  # Below that, headers dominate.

@@ -89,6 +89,8 @@ class TrainingStep(Workload):
     so sharing memory bandwidth and waiting for a straggler are in both. The added time is the difference
     within the pair, which cancels the machine's drift; the order swaps each time, which cancels what a step
     leaves in the caches. Negative differences are kept, since dropping them would bias the median.
+    A library whose idle threads slowed the plain step would look better than it is, so that step's time is
+    reported too: ours should equal gloo's, which has the same PyTorch.
 
     The plain step is also the check: the distributed gradients and weights must be the ranks' mean of the
     plain ones, at some elements of every parameter, other ones on each step.
