@@ -26,7 +26,7 @@ def target(comparison: Comparison, library: str) -> str:
     if met is None:
         return ""
     row = comparison.row
-    goal = f"traffic {row.traffic_limit:g}" if library == OURS else f"{row.targets[library]:g}x"
+    goal = f"traffic <= {row.traffic_limit:g}" if library == OURS else f"{row.targets[library]:g}x"
     return f"{goal} {'met' if met else 'MISSED'}"
 
 
