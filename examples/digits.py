@@ -61,6 +61,4 @@ own = slice(hvd.rank(), None, hvd.size())
 predicted = model(test_x[own].to(device)).argmax(1).cpu()
 correct = hvd.allreduce((predicted == test_y[own]).sum(), op=hvd.Sum)
 if hvd.rank() == 0:
-    print(
-        f"held-out accuracy {correct / len(test_y):.2%} on {len(test_y)} digits, {hvd.size()} ranks, {device.type}"
-    )
+    print(f"held-out accuracy {correct / len(test_y):.2%} with {hvd.size()} ranks on {device.type}")

@@ -112,7 +112,11 @@ class Reducer:
 
     def clear(self, policy: Policy, stepped: bool) -> None:
         """After step(), or before zero_grad()."""
-        if not stepped:
+        if stepped:
+            for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
+                if parameter.grad is not None:
+                    gradient.remember(parameter.grad)  # Clipped or not, it is the same on every rank.
+        else:
             unreduced = [each for each in self.local if policy in each.owners]
             for gradient in unreduced:
                 del self.local[gradient]

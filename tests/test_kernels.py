@@ -1,0 +1,78 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ringreduce._native import (
+    Buffer,
+    Element,
+    Operation,
+    Reduction,
+    combine,
+    instruction_sets,
+    use_instruction_set,
+)
+from ringreduce.transports.host_memory import HOST
+from tests.behaviour.libraries import FLOATS, INTEGERS
+
+UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "product": np.multiply}
+
+
+@pytest.fixture(autouse=True, params=instruction_sets())
+def instruction_set(request):
+    use_instruction_set(request.param)
+    with np.errstate(all="ignore"):
+        yield
+    use_instruction_set(instruction_sets()[0])
+
+
+def combined(terms, operation="sum", divisor=1, scale=1):
+    target = np.empty_like(terms[0])
+    how = Reduction(Element[target.dtype.name], Operation[operation], divisor, scale)
+    combine(HOST.buffer(target), [(HOST.buffer(term), 1) for term in terms], how)
+    return target
+
+
+def assert_equal(actual, expected):
+    wide = "float64" if actual.dtype.name in FLOATS else actual.dtype
+    np.testing.assert_array_equal(actual.astype(wide), expected.astype(actual.dtype).astype(wide))
+
+
+@pytest.mark.parametrize("operation", UFUNCS)
+@pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
+def test_random_bits_give_what_numpy_gives(dtype, operation):
+    terms = np.frombuffer(
+        np.random.default_rng(0).bytes(3 * 70_001 * np.dtype(dtype).itemsize), dtype
+    ).reshape(3, -1)
+    wide = terms.astype("float32") if dtype in ("float16", "bfloat16") else terms
+    ufunc = UFUNCS[operation]
+    assert_equal(combined(terms, operation), ufunc(ufunc(wide[0], wide[1]), wide[2]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scale", [0.5, 1.0004883, 1 / 3, 1000])
+def test_every_16_bit_value_is_rounded_to_nearest_even(dtype, scale):
+    values = np.arange(1 << 16, dtype="uint16").view(dtype)
+    assert_equal(combined([values], scale=scale), values.astype("float32") * np.float32(scale))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_an_average_keeps_the_largest_and_the_smallest_values_side_by_side(dtype):
+    info = ml_dtypes.finfo(dtype)
+    values = np.resize(np.array([info.max, info.smallest_subnormal, -info.max, np.inf, np.nan], dtype), 333)
+    assert_equal(combined([values] * 4, divisor=4), values)
+
+
+def test_scaled_integers_saturate():
+    assert combined([np.array([100, -100, 7], "int8")], scale=1.5).tolist() == [127, -128, 10]
+    assert combined([np.array([2**62 + 2], "int64")], scale=0.5).tolist() == [2**61 + 1]
+
+
+def test_buffers_that_are_scattered_differently():
+    first, second, target = np.arange(100.0), np.arange(100.0) ** 2, np.zeros(100)
+
+    def reversed_halves(array, at):
+        return Buffer.join([HOST.buffer(array[at:]), HOST.buffer(array[:0]), HOST.buffer(array[:at])])
+
+    terms = [(reversed_halves(first, 10), 1), (reversed_halves(second, 77), 2)]
+    combine(reversed_halves(target, 40), terms, Reduction(Element.float64, Operation.sum, 1, 1))
+    assert_equal(np.roll(target, -40), np.roll(first, -10) + 2 * np.roll(second, -77))

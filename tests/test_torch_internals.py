@@ -1,0 +1,58 @@
+"""Each private name of PyTorch's still does what ringreduce/torch/internals.py says."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ringreduce.torch import internals
+
+
+def test_the_end_of_a_nested_backward_is_told_from_the_outermost():
+    inner, outer = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    passes, nested = [], []
+
+    def hook(_):
+        passes.append(internals.current_backward())
+        internals.at_end_of_backward(lambda: nested.append(internals.enclosing_node() is not None))
+
+    inner.register_hook(hook)
+    outer.register_hook(hook)
+    checkpoint(lambda x: x * inner, outer * 2, use_reentrant=True).backward()
+    assert len(set(passes)) == 2
+    assert nested == [True, False]
+
+
+def test_a_backward_that_raises_drops_its_callbacks_before_the_caller_goes_on():
+    events = []
+
+    class Callback:
+        def __call__(self):
+            events.append("called")
+
+        def __del__(self):
+            events.append("dropped")
+
+    def hook(_):
+        internals.at_end_of_backward(Callback())
+        raise KeyError
+
+    leaf = torch.ones(1, requires_grad=True)
+    leaf.register_hook(hook)
+    with pytest.raises(KeyError):
+        leaf.backward()
+    assert events == ["dropped"]
+
+
+def test_shared_memory_is_seen():
+    tensor = torch.ones(4)
+    assert not internals.shares_memory(tensor)
+    alias = tensor[1:].detach()
+    assert internals.shares_memory(tensor)
+    assert internals.shares_memory(alias)
+
+
+def test_changes_in_place_and_hooks_are_counted():
+    tensor = torch.ones(1)
+    assert internals.version(tensor) < internals.version(tensor.add_(1))
+    tensor.requires_grad_().register_post_accumulate_grad_hook(print)
+    assert internals.accumulation_hooks(tensor) == 1
