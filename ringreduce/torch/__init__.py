@@ -5,8 +5,8 @@ import torch
 from ringreduce.collectives.api import Collectives
 from ringreduce.common import *  # noqa: F403
 from ringreduce.torch.optimizer import DistributedOptimizer as DistributedOptimizer
-from ringreduce.torch.state import broadcast_optimizer_state as broadcast_optimizer_state
-from ringreduce.torch.state import broadcast_parameters as broadcast_parameters
+from ringreduce.torch.functions import broadcast_optimizer_state as broadcast_optimizer_state
+from ringreduce.torch.functions import broadcast_parameters as broadcast_parameters
 from ringreduce.torch.tensors import TENSORS
 
 _collectives: Collectives[torch.Tensor] = Collectives(TENSORS)
