@@ -179,3 +179,16 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
                 values[name] = kind.parse(spelling, environ[spelling])
                 break
     return Settings(**values)
+
+
+def table() -> str:
+    """The settings in Markdown, for docs/launching.md."""
+    rows = ["| Variable | Flags | Default | Values | Meaning |", "|---|---|---|---|---|"]
+    for name, about in DECLARATIONS.items():
+        flags = " ".join(f"`{flag}`" for flag in (about.flag, *about.switches) if flag)
+        default = getattr(Settings, name)
+        if about.kind is SIZE and default:
+            default = f"{default // MIB}MiB"
+        meaning = about.help + (". Equal on all ranks" if about.agreed else "")
+        rows.append(f"| `{variable(name)}` | {flags} | {default} | {about.kind.allowed} | {meaning} |")
+    return "\n".join(rows)

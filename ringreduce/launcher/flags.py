@@ -50,6 +50,13 @@ NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
     "--elastic-timeout": (1, _NO_ELASTIC, "ELASTIC_TIMEOUT"),
 }
 
+# The same for Horovod's variables that have no flag.
+_UNUSED_VARIABLES = {
+    **dict.fromkeys(("CONTROLLER", "CPU_OPERATIONS", "CCL_CACHE"), _MPI_ONLY),
+    **dict.fromkeys(("DISABLE_GROUP_FUSION", "BATCH_D2D_MEMCOPIES", "ENABLE_ASYNC_COMPLETION"), _AUTOMATIC),
+    **dict.fromkeys(("ENABLE_XLA_OPS", "DISABLE_NVTX_RANGES", "ADASUM_MPI_CHUNK_SIZE"), _AUTOMATIC),
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -184,6 +191,7 @@ def _split(arguments: Sequence[str], parser: argparse.ArgumentParser) -> tuple[l
 def notes(options: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[str]:
     """One line for each flag and variable that has no effect."""
     unused = dict(options.notes)
-    for _, why, name in NO_EFFECT.values():
-        unused |= {prefix + name: why for prefix in settings.PREFIXES if name and environ.get(prefix + name)}
+    variables = {name: why for _, why, name in NO_EFFECT.values() if name} | _UNUSED_VARIABLES
+    for name, why in variables.items():
+        unused |= {prefix + name: why for prefix in settings.PREFIXES if environ.get(prefix + name)}
     return (f"{what} has no effect: {why}." for what, why in unused.items())

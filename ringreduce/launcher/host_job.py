@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -31,6 +32,15 @@ from ringreduce.mpi.library import Library
 
 _STUB = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stub.py"))]
 _LINGER = 1.0  # Seconds for a rank's own children, such as tee, to finish writing.
+
+
+def _scratch_parent() -> str | None:
+    """A socket's path must be short, and mpiexec must be able to run a script there without quoting it."""
+    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
+        plain = re.fullmatch(r"[\w./+-]{1,70}", folder, re.ASCII)
+        if plain and os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            return folder
+    return None
 
 
 def _proc_strings(pid: int, name: str) -> list[str]:
@@ -57,7 +67,7 @@ class HostJob:
         self._stdin: asyncio.StreamWriter | None = None
         self._ending = False
 
-        self._scratch = tempfile.mkdtemp(prefix="ringrun.")
+        self._scratch = tempfile.mkdtemp(prefix="ringrun.", dir=_scratch_parent())
         self._shared = (
             tempfile.mkdtemp(prefix="ringrun.", dir="/dev/shm") if os.access("/dev/shm", os.W_OK) else ""
         )
@@ -98,10 +108,12 @@ class HostJob:
         self._spawn(self._run_daemon("mpiexec", [*command, "/bin/sh", "-c", 'eval "exec $RINGRUN_STUB"']))
 
     def start_daemon(self, script: str) -> None:
-        self._spawn(self._run_daemon("MPI's daemon", ["/bin/sh", "-c", script]))
+        self._spawn(self._run_daemon("MPI's daemon", mpiexec.daemon_command(script)))
 
     async def _run_daemon(self, name: str, command: list[str]) -> None:
-        output = Output(lambda text: self._tell("mpi_output", text=text), self._channel.drain)
+        output = Output(
+            lambda text: self._tell("mpi_output", text=mpiexec.without_noise(text)), self._channel.drain
+        )
         self._tasks.add(output.finished)
         child = self._children.start(
             command, env=self._mpi_environ, stdin=subprocess.DEVNULL, stdout=output.sink, stderr=output.sink

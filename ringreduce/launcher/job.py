@@ -21,6 +21,8 @@ from ringreduce.launcher.link import Link
 # Seconds from the first sign of trouble to SIGTERM. Ranks that fail together get to say why, and the report
 # of a rank's own exit can overtake MPI's vaguer one.
 _AFTERMATH = 1.0
+# Seconds that MPI's own messages wait. Those about a failure that we explain better are never shown.
+_BANNER_DELAY = 0.5
 _numbers = itertools.count()
 
 
@@ -88,6 +90,7 @@ class Job:
         finally:
             deadline.cancel()
             self._over.set()
+            self._show_mpi_output()
             self._troubled = True
             # In two steps, because a rank that is still saving its work dies with any host's daemon.
             await self._ask_all("end", GRACE + 2, number=self._signal)
@@ -116,6 +119,11 @@ class Job:
             self._troubled = True
             asyncio.get_running_loop().call_later(_AFTERMATH, self._over.set)
 
+    def _show_mpi_output(self) -> None:
+        if not self._troubled:
+            self._output.write("[mpi] ", "stderr", self._withheld)
+            self._withheld = ""
+
     def _check_started(self) -> None:
         started = list(self._homes.values())
         if len(started) < self._size and not self._output.congested():
@@ -131,10 +139,8 @@ class Job:
             while self._output.congested() and not self._troubled:
                 await asyncio.sleep(0.005)
         elif kind == "mpi_output":
-            if self._troubled:  # Banners about a failure that we explain better.
-                self._withheld += message["text"]
-            else:
-                self._output.write("[mpi] ", "stderr", message["text"])
+            self._withheld += message["text"]
+            asyncio.get_running_loop().call_later(_BANNER_DELAY, self._show_mpi_output)
         elif kind == "daemon_wanted":
             for site in self._sites:
                 if site.address == message["address"]:

@@ -45,6 +45,7 @@ class Launch:
                 loop.add_signal_handler(number, self._interrupt, number)
         for number in _PASSED_ON:
             loop.add_signal_handler(number, self._pass_on, number)
+        loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         if plan.call_folder:  # Our input ends when the caller of ringreduce.run has gone.
             self._console.read_input(lambda _: self._interrupt(signal.SIGHUP))
 
@@ -85,6 +86,11 @@ class Launch:
             self._job.fail(self._interruption, number if number == signal.SIGINT else signal.SIGTERM)
         else:
             self._work.cancel()
+
+    def _suspend(self) -> None:
+        self._pass_on(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        self._pass_on(signal.SIGCONT)
 
     def _pass_on(self, number: int) -> None:
         for each in self._links:

@@ -65,7 +65,8 @@ def summary() -> str:
 
 
 def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
-    return [
+    slingshot = [Port(card.name, "Slingshot", True, "cxi") for card in sorted(sysfs.glob("cxi/*"))]
+    return slingshot + [
         Port(
             name=f"{port.parent.parent.name}:{port.name}",
             link_layer=_read(port / "link_layer"),
@@ -74,8 +75,3 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
         )
         for port in sorted(sysfs.glob("infiniband/*/ports/*"))
     ]
-
-
-def has_fabric(sysfs: Path = SYSFS) -> bool:
-    """Whether there is any adapter for RDMA: verbs devices, or HPE's Slingshot."""
-    return any(any(sysfs.glob(f"{kind}/*")) for kind in ("infiniband", "cxi"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from ringreduce.mpi.library import Library, Vendor
@@ -25,6 +26,16 @@ def command(
         flags = ["-genvnone", "-hosts", hosts, "-localhost", placement[0][0]]
         flags += ["-launcher", "rsh", "-launcher-exec", remote_shell]
     return [library.mpiexec(), *flags, "-n", size, *extra]
+
+
+def daemon_command(script: str) -> list[str]:
+    """Runs what mpiexec asked its remote shell to run, but in the foreground, where its end is seen."""
+    return ["/bin/sh", "-c", script.replace(" --daemonize", " --leave-session-attached", 1)]
+
+
+def without_noise(output: str) -> str:
+    """Open MPI reports each time that it loses a harmless race with the remote shell that it has forked."""
+    return re.sub(r".*Warning: setpgid\(.*\n", "", output)
 
 
 def environment(

@@ -18,7 +18,7 @@ TRANSPORT_CHOICES = (MCA + "pml", MCA + "btl", MCA + "mtl", "UCX_TLS", UCX_DEVIC
 # Open MPI refuses to start when both of a pair are set.
 _RIVALS = {TCP_INCLUDE: TCP_EXCLUDE, TCP_EXCLUDE: TCP_INCLUDE}
 # Adapters that MPI reaches through libfabric, by kernel driver. The others go through UCX.
-_PROVIDERS = {"efa": "efa", "hfi1": "psm2"}
+_PROVIDERS = {"efa": "efa", "hfi1": "psm2", "cxi": "cxi"}
 _NO_FABRIC = {MCA + "btl": "^ofi,uct,openib", MCA + "mtl": "^ofi"}
 
 
@@ -81,7 +81,7 @@ def safe_defaults(library: Library, one_host: bool) -> dict[str, str]:
         # Open MPI's hierarchical collectives are slow to set up and, over TCP, slower than the flat ones.
         MCA + "coll": "^han",
     }
-    if one_host or not devices.has_fabric():
+    if one_host or not devices.rdma_ports():
         # libfabric takes a second to find out that it has nothing to offer.
         defaults |= _NO_FABRIC
     if (library.prefix / "share/openmpi").is_dir():
