@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
+FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp)
+WHEELS ?= build/wheels
 
 .PHONY: demo test test-gpu test-slurm lint format bench bench-cluster
 
@@ -16,6 +18,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest
 
+# Needs no network: it builds into $(PYTHON), which has PyTorch for CUDA. docs/gpus.md lists the rest.
+test-gpu:
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps $(WHEELS)/*.whl)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .
+	$(PYTHON) -m pytest -m gpu -v --durations=0 tests/gpu $(ARGS)
+
 test-slurm: $(VENV)/installed
 	$(BIN)/python -m pytest -m slurm
 
@@ -24,12 +32,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -29,7 +29,7 @@ class Allgather(TensorRequest):
         sources, parts = [], []
         for index, (rows, row_size) in enumerate(zip(request.rows, request.signature.sizes, strict=True)):
             shape = sum(rows), *request.signature.tensors[index].shape[1:]
-            result, address = request._framework.allocate(request._inputs[index], shape)
+            result, address = request._allocate_late(index, shape, group)
             request.result.append(result)
             sources.append(Buffer.at(request.sources[index], rows[group.rank] * row_size))
             parts.append(cut(Buffer.at(address, sum(rows) * row_size), (each * row_size for each in rows)))

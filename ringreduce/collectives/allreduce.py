@@ -13,6 +13,7 @@ from ringreduce.collectives.framework import Description, Framework
 from ringreduce.collectives.operands import SameShapeRequest, signature_of
 from ringreduce.coordinator.signature import Signature
 from ringreduce.dtypes import DTYPES
+from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
 from ringreduce.transports.protocol import Memory
 
@@ -67,8 +68,10 @@ class Allreduce(SameShapeRequest):
 class AbsentAllreduce(Allreduce):
     """What a rank that has joined contributes."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, device: int) -> None:
         self.signature = signature
+        if any(kind == "cuda" for _, kind in signature.kinds):
+            self.flight = Flight((), device)
 
     def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
         count = sum(self.signature.sizes[index] for index in indices) // DTYPES[dtype].size

@@ -32,7 +32,7 @@ class Alltoall(TensorRequest):
         counts = np.array([request.splits, request.splits], np.int64)
         group.cpu.alltoall(*(HOST.buffer(row).split(group.size, counts.itemsize) for row in counts))
         received: list[int] = counts[1].tolist()
-        result, address = request._framework.allocate(request._inputs[0], (sum(received), *shape[1:]))
+        result, address = request._allocate_late(0, (sum(received), *shape[1:]), group)
         outgoing, incoming = (
             cut(Buffer.at(start, sum(rows) * row_size), (each * row_size for each in rows))
             for start, rows in ((request.sources[0], request.splits), (address, received))

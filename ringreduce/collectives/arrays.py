@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ringreduce._native import address_of
 from ringreduce.collectives.framework import Description, unsupported_dtype
 from ringreduce.dtypes import DTYPES
+from ringreduce.transports.cuda.gpu import using
 
 
 class Arrays:
@@ -37,13 +39,33 @@ class Arrays:
         return on_device, on_device.data.ptr
 
     def assign(self, target: Any, source: Any) -> None:
-        target[...] = source
+        with nullcontext() if isinstance(target, np.ndarray) else target.device:
+            target[...] = source
+
+    def streams(self, tensors: Sequence[Any]) -> list[_CupyStream]:
+        return list(map(_CupyStream, {tensor.device.id for tensor in tensors}))
 
     def counts(self, values: Sequence[int]) -> Any:
         return np.array(values, np.int32)
 
 
 ARRAYS = Arrays()
+
+
+class _CupyStream:
+    def __init__(self, device: int) -> None:
+        self._stream = sys.modules["cupy"].cuda.get_current_stream(device)
+        self.device = device
+        self.handle: int = self._stream.ptr
+
+    def latest(self) -> _CupyStream:
+        return _CupyStream(self.device)
+
+    def entered(self) -> AbstractContextManager[object]:
+        return using(sys.modules["cupy"], self._stream)
+
+    def diverted(self, handle: int) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 def _is_cupy(tensor: object) -> bool:

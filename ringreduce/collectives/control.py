@@ -8,6 +8,7 @@ from ringreduce.collectives.allreduce import AbsentAllreduce
 from ringreduce.coordinator import request
 from ringreduce.coordinator.signature import Signature
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.transports.cuda.flight import arrive_all
 
 # Front ends add what must follow a join. Each is given the last rank that joined.
 after_join: list[Callable[[int], None]] = []
@@ -20,8 +21,11 @@ class Barrier(request.Request):
 
 
 class Join(request.Join):
+    def __init__(self, device: int = -1) -> None:
+        self._device = device
+
     def stand_in(self, signature: Signature) -> request.Request:
-        return Barrier() if signature == Barrier.signature else AbsentAllreduce(signature)
+        return Barrier() if signature == Barrier.signature else AbsentAllreduce(signature, self._device)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -29,6 +33,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     coordinator = process_set.coordinator()
     coordinator.run(Barrier())
     coordinator.release_finished_names()
+    arrive_all()
 
 
 def join(device: int = -1) -> int:
@@ -36,8 +41,9 @@ def join(device: int = -1) -> int:
 
     Meanwhile this rank takes part in the others' allreduces with values that change nothing.
     An average is still divided by the number of all ranks.
+    `device` is this rank's GPU, and is needed only if no collective has used it yet.
     """
-    joining = Join()
+    joining = Join(device)
     global_process_set.coordinator().run(joining)
     last: int = joining.result
     for react in after_join:

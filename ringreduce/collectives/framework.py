@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ringreduce.dtypes import DTYPES
+from ringreduce.transports.cuda.flight import Stream
 
 Description = tuple[str, tuple[int, ...], str]  # The fields of a TensorType.
 
@@ -22,6 +23,9 @@ class Framework(Protocol):
 
     def assign(self, target: Any, source: Any) -> None:
         """Copy values, in any thread."""
+
+    def streams(self, tensors: Sequence[Any]) -> Sequence[Stream]:
+        """The current stream of each device that these CUDA tensors are on."""
 
     def counts(self, values: Sequence[int]) -> Any:
         """An int32 tensor on the CPU."""

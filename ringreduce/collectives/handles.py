@@ -33,6 +33,8 @@ def poll(handle: int) -> bool:
     if not handle.request.done:
         return False
     handle.coordinator.release_name(handle.request)
+    if handle.request.flight is not None:
+        handle.request.flight.arrive()
     return True
 
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any
 
 from ringreduce._native import Buffer
 from ringreduce.collectives.framework import Description, Framework
 from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import FREE, Signature, TensorType
+from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
+
+_DEVICE = itemgetter(2)  # Of a Description.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,10 +55,22 @@ class TensorRequest(Request):
         if len(tensors) == 1:
             dense, address, description = framework.unpack(tensors[0], writable)
             self._inputs, self.sources, described = (dense,), (address,), (description,)
+            on_gpu = description[2] == "cuda"
         else:
             unpacked = [framework.unpack(tensor, writable) for tensor in tensors]
             self._inputs, self.sources, described = zip(*unpacked, strict=True) if unpacked else ((), (), ())
+            on_gpu = "cuda" in map(_DEVICE, described)
+        if on_gpu:
+            pairs = zip(self._inputs, described, strict=True)
+            self.flight = Flight(framework.streams([each for each, about in pairs if about[2] == "cuda"]))
         return described
+
+    def _allocate_late(self, index: int, shape: Sequence[int], group: Group) -> tuple[Any, int]:
+        """Collective. A result like that input, whose shape is known only once the ranks have met."""
+        if self.flight is None:
+            return self._framework.allocate(self._inputs[index], shape)
+        with group.gpu.together(), self.flight.allocating():
+            return self._framework.allocate(self._inputs[index], shape)
 
 
 class SameShapeRequest(TensorRequest):
@@ -95,4 +112,5 @@ class SameShapeRequest(TensorRequest):
         if self._in_place:
             for tensor, dense in zip(self.result, self._inputs, strict=True):
                 if dense is not tensor:
-                    self._framework.assign(tensor, dense)
+                    with self.flight.diverted() if self.flight else nullcontext():
+                        self._framework.assign(tensor, dense)

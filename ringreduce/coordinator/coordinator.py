@@ -58,7 +58,7 @@ class Coordinator:
         self.wait(request)
 
     def wait(self, request: Request) -> None:
-        """Return when the request is done, or raise its error."""
+        """Return when the request is done, or raise its error. For a GPU's work, the stream waits."""
         try:
             if not request.done and self._driving.acquire(False):
                 try:
@@ -77,6 +77,8 @@ class Coordinator:
             self.release_name(request)
         if request.error is not None:
             raise request.error
+        if request.flight is not None:
+            request.flight.arrive()
 
     def release_name(self, request: Request) -> None:
         if request.name is not None and self._in_flight.get(request.name) is request:
@@ -113,6 +115,8 @@ class Coordinator:
         request.site = find_call_site()
         if name is not None:
             self._reserve(request, name)
+        if request.flight is not None:
+            request.flight.depart()
         self._unfinished[request] = None
         if self._failure is None:
             self._rounds.inbox.append(request)

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from ringreduce.coordinator.signature import Signature
+from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
 
 _libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
@@ -41,7 +42,8 @@ class Request:
     signature: Signature
     site: tuple[CodeType, int] | None = None
     name: str | None = None
-    done = False
+    flight: Flight | None = None  # Only with CUDA tensors.
+    done = False  # With CUDA tensors, this means that the work is queued on the GPU.
     short_handed = False  # It ran while some ranks had joined.
     error: BaseException | None = None
     result: Any = None

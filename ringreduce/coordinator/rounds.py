@@ -12,8 +12,9 @@ from ringreduce.coordinator.negotiation import Match, Negotiation
 from ringreduce.coordinator.request import Join, Request
 from ringreduce.coordinator.signature import Signature
 from ringreduce.coordinator.vote import CONFLICT, Vote, decode, encode, merge_encoded
-from ringreduce.errors import MismatchError
+from ringreduce.errors import MismatchError, RingreduceError
 from ringreduce.settings import Settings
+from ringreduce.transports.cuda.route import Refused
 from ringreduce.transports.group import Group
 
 
@@ -70,8 +71,21 @@ class Rounds:
             if request is not None:
                 agreed.append(request)
         for batch in [agreed] if len(agreed) == 1 else fuse(agreed, self._fusion_threshold):
-            batch[0].run(batch, self._group)
+            if batch[0].flight is None:
+                batch[0].run(batch, self._group)
+            else:
+                self._launch(batch)
             self._finish(batch)
+
+    def _launch(self, batch: list[Request]) -> None:
+        by_flight = {request.flight: request for request in batch if request.flight}
+        try:
+            with self._group.gpu.launching(batch[0].label, by_flight):
+                batch[0].run(batch, self._group)
+        except Refused as refusal:
+            for request in batch:
+                request.error = RingreduceError(f"{request.label} failed {refusal}")
+                request.error.__cause__ = refusal.__cause__
 
     def _settle(self, encoded: bytes, request: Request | None) -> Request | None:
         """What to run for a match that is disputed or lacks ranks. Nothing, if it has failed."""

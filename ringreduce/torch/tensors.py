@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,11 +43,30 @@ class Tensors:
         with torch.inference_mode():  # The one mode in which every kind of tensor may be written.
             target.copy_(source)
 
+    def streams(self, tensors: Sequence[torch.Tensor]) -> list[_Stream]:
+        return list(map(_Stream, {tensor.get_device() for tensor in tensors}))
+
     def counts(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu")
 
 
 TENSORS = Tensors()
+
+
+class _Stream:
+    def __init__(self, device: int) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self.device = device
+        self.handle: int = self._stream.cuda_stream
+
+    def latest(self) -> _Stream:
+        return _Stream(self.device)
+
+    def entered(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def diverted(self, handle: int) -> AbstractContextManager[object]:
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, self.device))
 
 
 def _other_device(tensor: torch.Tensor) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ringreduce.errors import RingreduceError
 from ringreduce.settings import Settings
 from ringreduce.transports.consensus import Consensus, Dissemination
+from ringreduce.transports.cuda.route import Route
 from ringreduce.transports.hierarchical import Hierarchical
 from ringreduce.transports.host_memory import HOST
 from ringreduce.transports.pipeline import Pipeline
@@ -39,6 +40,7 @@ class Group:
         self.rank = comm.Get_rank() if comm else 0
         self.job_rank = ranks[self.rank]
         self._comm = comm
+        self.gpu = Route(self, comm, places, settings)
         self.cpu: Transport
         if comm is None or self.size == 1:
             self.cpu = local = SharedMemory.alone()
@@ -63,7 +65,11 @@ class Group:
         log.info("CPU tensors use %s among %d ranks", type(self.cpu).__name__, self.size)
 
     def transport(self, device: str) -> Transport:
-        return self.cpu
+        """A CUDA tensor's is there only inside `gpu.launching`."""
+        if device == "cpu":
+            return self.cpu
+        assert self.gpu.transport is not None
+        return self.gpu.transport
 
     def allgather_counts(self, counts: Sequence[int]) -> NDArray[np.int64]:
         """One row for each rank."""
@@ -81,6 +87,7 @@ class Group:
         if self._comm and Wire.usable():
             self.consensus.leave(culprit)
             self._comm.Free()
+        self.gpu.close()
 
     def _share_memory(
         self, comm: Intracomm, places: Sequence[Place], settings: Settings

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from ringreduce._native import Buffer, Reduction
+from ringreduce.dtypes import LARGEST_ELEMENT
 
 EMPTY = Buffer.at(0, 0)
 
@@ -53,6 +54,11 @@ def cut(buffer: Buffer, sizes: Iterable[int]) -> list[Buffer]:
     """Consecutive parts of these sizes."""
     sizes = list(sizes)
     return list(map(buffer.slice, accumulate(sizes, initial=0), sizes))
+
+
+def share(size: int, ranks: int) -> int:
+    """One rank's part of so many bytes: whole elements of any dtype, and at least one."""
+    return max(size // ranks // LARGEST_ELEMENT, 1) * LARGEST_ELEMENT
 
 
 def weight(how: Reduction, terms: int) -> float:

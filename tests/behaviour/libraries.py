@@ -1,14 +1,18 @@
 """Lets one check speak for every array library. Values are made and compared in NumPy."""
 
+import time
+
 import ml_dtypes
 import numpy as np
 
 import ringreduce
+from ringreduce.transports.cuda.gpu import using
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 DTYPES = [*INTEGERS, *FLOATS, *COMPLEX, "bool"]
+DELAY_CYCLES = 200_000_000  # About 0.1 s.
 
 
 class NumPy:
@@ -52,7 +56,58 @@ class Torch(NumPy):
         return tensor.detach().cpu().numpy()
 
 
-LIBRARIES = {"cpu": {"numpy": NumPy, "torch": Torch}}
+class TorchOnCuda(Torch):
+    device = "cuda"
+
+    def __init__(self):
+        super().__init__()
+        cuda = self.torch.cuda
+        cuda.set_device(ringreduce.rank() % cuda.device_count())
+        self.stream, self.on, self.on_cpu = cuda.Stream, cuda.stream, self.torch.from_numpy
+
+    def array(self, tensor):
+        assert tensor.is_cuda
+        return super().array(tensor)
+
+    def delay(self):
+        """Keeps the current stream busy."""
+        self.torch.cuda._sleep(DELAY_CYCLES)
+
+
+class CuPy(NumPy):
+    on_cpu = staticmethod(np.array)
+
+    def __init__(self):
+        import cupy
+
+        self.cupy = cupy
+        cupy.cuda.Device(ringreduce.rank() % cupy.cuda.runtime.getDeviceCount()).use()
+
+    def tensor(self, array):
+        return self.cupy.asarray(np.array(array))
+
+    def array(self, tensor):
+        return tensor.get()
+
+    def stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def on(self, stream):
+        return using(self.cupy, stream)
+
+    def delay(self):
+        """Keeps the current stream busy."""
+        if hasattr(self.cupy, "IS_DOUBLE"):
+            return self.cupy.cuda.get_current_stream().queue(lambda: time.sleep(0.1))
+        loop = f"for (long long start = clock64(); clock64() - start < {DELAY_CYCLES};) {{}}"
+        self.cupy.RawKernel(f'extern "C" __global__ void spin() {{ {loop} }}', "spin")((1,), (1,), ())
+
+
+LIBRARIES = {
+    "cpu": {"numpy": NumPy, "torch": Torch},
+    "cuda": {"cupy": CuPy, "torch": TorchOnCuda},
+    "double": {"cupy": CuPy},  # tests/gpu/double is on the path.
+}
 
 
 def values(rank, shape, dtype="float32", seed=0, largest=None):

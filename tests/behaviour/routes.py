@@ -20,4 +20,11 @@ CPU_ROUTES = {
     "hierarchical": lambda rank: {**TINY, **uneven_hosts(rank), "RINGREDUCE_TRANSPORT": "hierarchical"},
 }
 
-ROUTES = CPU_ROUTES
+GPU_ROUTES = {
+    "default": lambda rank: {},
+    "staged": lambda rank: {**TINY, "RINGREDUCE_GPU_TRANSPORT": "staged"},
+    "nccl": lambda rank: {**TINY, "RINGREDUCE_GPU_TRANSPORT": "nccl"},
+    "hierarchical": lambda rank: {**TINY, **uneven_hosts(rank), "RINGREDUCE_GPU_TRANSPORT": "hierarchical"},
+}
+
+ROUTES = CPU_ROUTES if DEVICE == "cpu" else GPU_ROUTES

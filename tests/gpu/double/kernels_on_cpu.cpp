@@ -1,0 +1,46 @@
+// Runs csrc/kernels.cu on the CPU, one thread after another.
+#include "../../../csrc/elements.h"
+
+#define __global__
+#define INLINE inline
+
+static struct {
+  unsigned x;
+} blockIdx, blockDim, threadIdx;
+
+template <class T>
+T plus(T a, T b) {
+  return a + b;
+}
+template <class T>
+T times(T a, T b) {
+  return a * b;
+}
+template <class T>
+T over(T a, T b) {
+  return a / b;
+}
+float from_half(uint16_t half) {
+  float value;
+  ringreduce::PortableHalf::load(&half, &value, 1);
+  return value;
+}
+uint16_t to_half(float value) {
+  uint16_t half;
+  ringreduce::PortableHalf::store(&value, &half, 1);
+  return half;
+}
+constexpr auto __float_as_uint = ringreduce::reinterpret<unsigned, float>;
+constexpr auto __uint_as_float = ringreduce::reinterpret<float, unsigned>;
+constexpr auto __double_as_longlong = ringreduce::reinterpret<long long, double>;
+
+#include "../../../csrc/kernels.cu"
+
+extern "C" size_t job_bytes() { return sizeof(Job); }
+
+extern "C" void launch(void (*kernel)(Job), unsigned blocks, unsigned threads, const Job* job) {
+  blockDim.x = threads;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*job);
+  }
+}
