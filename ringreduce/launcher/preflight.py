@@ -46,6 +46,9 @@ async def connect_sites(sites: list[Site], plan: Plan, say: Callable[[str], None
     sockets = [tuning.over_sockets(each.name) for each in network]
     if plan.sockets_only:
         return equipped(sockets)
+    if not any(port.active for ports in survey.ports for port in ports):
+        # Whatever else the user has chosen, UCX has only sockets left, and must stay on this network.
+        sites = equipped([{tuning.UCX_DEVICES: each.name} for each in network])
     if chosen := tuning.transport_choice(choices):
         if problem := await _trial(sites, plan):
             raise LaunchError(

@@ -89,6 +89,11 @@ def test_a_users_choice_that_works_is_kept(cluster):
     assert reports(cluster.run(["ringrun", "-H", "host1,host2", *python(code)], env=environ)) == [environ] * 2
 
 
+def test_a_choice_of_ucx_is_kept_off_the_firewalled_interface(cluster):
+    environ = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
+    assert [each["sum"] for each in reports(launch(cluster, env=environ))] == [3, 3]
+
+
 def test_rdma_ports_that_are_up_but_carry_nothing_give_way_to_sockets(own_cluster):
     pretend = """
         mkdir /run/tmp/net; mount --bind /sys/class/net /run/tmp/net; mount -t tmpfs tmpfs /sys/class
