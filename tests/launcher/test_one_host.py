@@ -1,7 +1,9 @@
 """ringrun on this host: starting, and every way of ending."""
 
+import functools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,6 +44,10 @@ def started(tmp_path):
     for job in jobs:
         job.kill()
         job.communicate(timeout=20)
+
+
+def shared_folders(processes):
+    return {each.environ().get("OMPI_MCA_btl_sm_backing_directory") for each in processes} - {None}
 
 
 def test_more_ranks_than_cores_form_one_job():
@@ -119,7 +125,7 @@ def test_mpiexecs_own_complaint_is_shown():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_and_no_file(started, tmp_path, number):
     job, processes = started(LINGER)
-    folders = {each.environ().get("OMPI_MCA_btl_sm_backing_directory") for each in processes} - {None}
+    folders = shared_folders(processes)
     job.send_signal(number)
     assert job.wait(10) in (128 + number, -number)
     assert_empties(lambda: alive(processes))
@@ -162,9 +168,11 @@ def test_sigusr1_is_passed_on(started):
     assert job.wait(10) == 0
 
 
-def test_ranks_do_not_outlive_a_killed_agent(started):
+def test_ranks_do_not_outlive_a_killed_agent(started, request):
     job, processes = started("start().barrier()\nreport('up')\ntime.sleep(300)")
     (agent,) = psutil.Process(job.pid).children()
+    for folder in shared_folders(processes):  # Only the agent would remove it.
+        request.addfinalizer(functools.partial(shutil.rmtree, folder))
     agent.kill()
     assert job.wait(10) == 1 and "agent" in job.stderr.read()
     assert_empties(lambda: alive(processes))
