@@ -5,7 +5,7 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
 FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp)
 WHEELS ?= build/wheels
 
-.PHONY: demo test test-gpu test-slurm lint format bench bench-cluster
+.PHONY: demo test test-gpu test-slurm stress stress-elastic sanitize lint format bench bench-cluster
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -26,6 +26,15 @@ test-gpu:
 
 test-slurm: $(VENV)/installed
 	$(BIN)/python -m pytest -m slurm
+
+stress: $(VENV)/installed
+	$(BIN)/python -m tests.stress $(ARGS)
+
+stress-elastic: $(VENV)/installed
+	$(BIN)/python -m tests.elastic.stress $(ARGS)
+
+sanitize: $(VENV)/installed
+	$(BIN)/python -m tests.sanitize $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

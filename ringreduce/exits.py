@@ -8,14 +8,10 @@ import sys
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from ringreduce._native import exit_after
 from ringreduce.errors import PeerLeftError
 from ringreduce.transports.wire import mpi_library
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 # After an uncaught exception, exit handlers get this long, and other threads cannot hold the job up.
 _GRACE_SECONDS = 3.0
@@ -27,18 +23,20 @@ _has_peers = False
 _failed = False
 
 
-def install(stop: Callable[[bool], None], world: Intracomm | None) -> None:
+def install(stop: Callable[[bool], None], uses_mpi: bool) -> None:
     """`stop(abandon)` is called at exit, in this process and not in those that it forks."""
     global _owner, _has_peers
     if _owner is not None:
         return
     _owner = os.getpid()
     atexit.register(_at_exit, stop)
-    if world is None:
+    if not uses_mpi:
         return
+    from mpi4py.MPI import COMM_WORLD
+
     if _finalizing_is_ours():
         mpi_library().finalize_at_successful_exit()
-    _has_peers = world.Get_size() > 1
+    _has_peers = COMM_WORLD.Get_size() > 1
     if _has_peers:
         sys.excepthook = _ending_the_job(sys.excepthook)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import Signature
 from ringreduce.errors import RingreduceError, name_ranks
-from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.process_sets import ProcessSet, global_process_set, registered
 from ringreduce.settings import Settings
 from ringreduce.transports.group import Group
 from ringreduce.transports.topology import Place, Topology
@@ -35,8 +36,9 @@ class Job:
         self.size = len(self.places)
         self.topology = Topology((place.host for place in self.places), self.rank)
 
-        self.process_sets: list[ProcessSet] = []
         self.coordinators: list[Coordinator] = []
+        self._pairs: dict[int, Pair] = {}
+        self._pairing = threading.Lock()
         self._numbers = itertools.count()
         self._register(global_process_set, list(range(self.size)))
 
@@ -48,7 +50,7 @@ class Job:
             raise ValueError(
                 f"rank {self.rank}: a process set takes distinct ranks below {self.size}, not {ranks}."
             )
-        if any(ranks == each.ranks for each in self.process_sets):
+        if any(ranks == each.ranks for each in registered):
             raise ValueError(
                 f"rank {self.rank}: there is already a process set of {name_ranks(ranks)}. Use that one."
             )
@@ -56,22 +58,34 @@ class Job:
 
     def remove(self, process_set: ProcessSet) -> bool:
         """Collective."""
-        if process_set is global_process_set or process_set not in self.process_sets:
+        if process_set is global_process_set or process_set not in registered:
             return False
         self._agree("remove_process_set", process_set.ranks)
-        self.process_sets.remove(process_set)
         if coordinator := process_set.unregister():
             self.coordinators.remove(coordinator)
             coordinator.begin_closing(abandon=False)
             coordinator.await_closed()
         return True
 
+    def pair_with(self, peer: int) -> Pair:
+        with self._pairing:
+            if peer not in self._pairs:
+                self._pairs[peer] = Pair(self, peer)
+                self.coordinators.append(self._pairs[peer].coordinator)
+        return self._pairs[peer]
+
+    def connect(self, group: Group, tag: int) -> None:
+        """Collective over the group. Calls that overlap in time need different tags."""
+        comm = self.comm and self.comm.Create_group(self.comm.Get_group().Incl(group.ranks), tag)
+        group.connect(comm, [self.places[rank] for rank in group.ranks], self.settings)
+
     def close(self, abandon: bool) -> None:
         for coordinator in self.coordinators:  # All at once: a peer may be waiting in any of them.
             coordinator.begin_closing(abandon)
-        for process_set in self.process_sets:
-            if closing := process_set.unregister():
-                closing.await_closed()
+        for process_set in list(registered):
+            process_set.unregister()
+        for coordinator in self.coordinators:
+            coordinator.await_closed()
         if self.comm and Wire.usable():
             self.comm.Free()
 
@@ -98,12 +112,39 @@ class Job:
     def _register(self, process_set: ProcessSet, ranks: list[int]) -> None:
         coordinator = None
         if self.rank in ranks:
-            comm = self.comm and self.comm.Create_group(self.comm.Get_group().Incl(ranks))
-            group = Group(comm, ranks, [self.places[rank] for rank in ranks], self.settings)
+            group = Group(ranks, self.rank)
+            self.connect(group, tag=0)
             coordinator = Coordinator(group, self.settings)
             self.coordinators.append(coordinator)
         process_set.register(next(self._numbers), ranks, self.rank, coordinator)
-        self.process_sets.append(process_set)
+
+
+class Pair:
+    """Two ranks that send each other messages. They connect on first use, in the background."""
+
+    _GREETING_TAG = 32767  # The highest that every MPI allows.
+
+    def __init__(self, job: Job, peer: int) -> None:
+        assert job.comm is not None
+        self._job, self._wire = job, Wire(job.comm)
+        self._group = Group(sorted([job.rank, peer]), job.rank)
+        self._numbers = {rank: itertools.count(1) for rank in self._group.ranks}
+        self._greetings = [
+            post(bytearray(), peer, self._GREETING_TAG) for post in (job.comm.Isend, job.comm.Irecv)
+        ]
+        self._waited = 0.0
+        self.coordinator = Coordinator(self._group, job.settings, self._connect)
+
+    def next_number(self, sender: int) -> int:
+        return next(self._numbers[sender])
+
+    def _connect(self, patience: float) -> None:
+        """MPI's blocking calls spin and cannot be left, so first make sure that the peer is there."""
+        while any(self._greetings):
+            if not self._wire.wait_some(filter(None, self._greetings), patience, self._waited):
+                self._waited += patience
+                return
+        self._job.connect(self._group, tag=1 + sum(self._group.ranks) % (self._GREETING_TAG - 1))
 
 
 def _duplicate(comm: Intracomm) -> Intracomm:

@@ -48,6 +48,13 @@ class ProcessSet:
             f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm={self.mpi_comm})"
         )
 
+    def __deepcopy__(self, memo: object) -> ProcessSet:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...] | str:
+        """Modules and optimizers that hold one can be pickled."""
+        return "global_process_set" if self is global_process_set else (find, (self.ranks,))
+
     def coordinator(self) -> Coordinator:
         if self._coordinator is not None:
             return self._coordinator
@@ -67,10 +74,18 @@ class ProcessSet:
     def register(self, number: int, ranks: list[int], job_rank: int, coordinator: Coordinator | None) -> None:
         self.process_set_id, self.ranks = number, ranks
         self._job_rank, self._coordinator = job_rank, coordinator
+        registered.append(self)
 
     def unregister(self) -> Coordinator | None:
         coordinator, self._coordinator, self.process_set_id = self._coordinator, None, None
+        registered.remove(self)
         return coordinator
 
 
 global_process_set = ProcessSet([])
+registered: list[ProcessSet] = []
+
+
+def find(ranks: list[int]) -> ProcessSet:
+    """The registered set of these ranks, or else a new one. Pickles refer to it by name."""
+    return next((each for each in registered if each.ranks == ranks), ProcessSet(ranks))

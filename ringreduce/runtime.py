@@ -30,9 +30,11 @@ def init(
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"process_sets must be a list of ProcessSet or 'dynamic', not {process_sets!r}.")
     chosen = settings.load()
-    world = mpi.start(chosen)
-    exits.install(_stop, world)
-    _job = Job(_members(world, comm), chosen)
+    members = mpi.start(chosen, lambda world: _members(world, comm))
+    if members is None and isinstance(comm, Iterable):
+        _check_ranks(list(comm) or [0], 0, 1)
+    exits.install(_stop, uses_mpi=members is not None)
+    _job = Job(members, chosen)
     log.configure(chosen, _job.rank)
     if not isinstance(process_sets, str):
         for process_set in process_sets or ():
@@ -98,23 +100,26 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return current_job().remove(process_set)
 
 
-def _members(world: Intracomm | None, comm: Sequence[int] | Intracomm | None) -> Intracomm | None:
-    if comm is not None and not isinstance(comm, Iterable):
-        if not hasattr(comm, "Get_group") or not comm:
-            raise ValueError(
-                f"init: comm must be a list of ranks or a communicator with this rank, not {comm!r}."
-            )
-        return comm
-    ranks = [] if comm is None else list(comm)
-    if not ranks:
-        return world
-    me, available = (world.Get_rank(), world.Get_size()) if world else (0, 1)
+def _members(world: Intracomm, comm: Sequence[int] | Intracomm | None) -> Intracomm:
+    if comm is None or isinstance(comm, Iterable):
+        ranks = [] if comm is None else list(comm)
+        if not ranks:
+            return world
+        _check_ranks(ranks, world.Get_rank(), world.Get_size())
+        return world.Create_group(world.Get_group().Incl(ranks))
+    if not hasattr(comm, "Get_group") or not comm:
+        raise ValueError(
+            f"init: comm must be a list of ranks or a communicator with this rank, not {comm!r}."
+        )
+    return comm
+
+
+def _check_ranks(ranks: list[int], me: int, available: int) -> None:
     if me not in ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(available)):
         raise ValueError(
             f"init on rank {me}: comm must list distinct ranks from 0 to {available - 1}, this one among "
             f"them, not {ranks}. Call init() only on the ranks that take part."
         )
-    return world and world.Create_group(world.Get_group().Incl(ranks))
 
 
 def _stop(abandon: bool) -> None:

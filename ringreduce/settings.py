@@ -70,6 +70,9 @@ BOOLEAN = Kind("0 or 1", lambda text: _TRUTH[text.lower()])
 SIZE = Kind("a size in bytes, such as 0, 65536 or 64MiB", _bytes)
 MEBIBYTES = Kind("a number of MiB, 0 or more", _mebibytes)
 SECONDS = Kind("a number of seconds above 0", lambda text: _checked(float(text), 0 < float(text) < math.inf))
+SECONDS_OR_NEVER = Kind(
+    "a number of seconds, or 0 for never", lambda text: _checked(float(text), 0 <= float(text) < math.inf)
+)
 TEXT = Kind("any text", str)
 
 
@@ -133,6 +136,46 @@ class Settings:
     )
     bucket_bytes: int = _setting(
         0, SIZE, "One bucket of an optimizer's gradients; 0 is automatic", flag="--bucket-bytes", agreed=True
+    )
+    stall_check_disable: bool = _setting(
+        False,
+        BOOLEAN,
+        "Neither report nor end a job in which a live rank does not come",
+        switches={"--no-stall-check": True, "--stall-check": False},
+        agreed=True,
+    )
+    stall_check_time_seconds: float = _setting(
+        30.0,
+        SECONDS,
+        "How long a rank may keep others waiting before that is reported",
+        flag="--stall-check-warning-time-seconds",
+        agreed=True,
+    )
+    stall_shutdown_time_seconds: float = _setting(
+        1800.0,
+        SECONDS_OR_NEVER,
+        "How long before the job is ended for it",
+        flag="--stall-check-shutdown-time-seconds",
+        agreed=True,
+    )
+    silence_seconds: float = _setting(
+        60.0,
+        SECONDS_OR_NEVER,
+        "How long a rank may be frozen or unreachable before the job is ended",
+        flag="--silence-seconds",
+        agreed=True,
+    )
+    timeline: str = _setting(
+        "", TEXT, "The file for a trace of all ranks", flag="--timeline-filename", agreed=True
+    )
+    timeline_mark_cycles: bool = _setting(
+        False,
+        BOOLEAN,
+        "Show every round of negotiation in the trace, also those that match nothing",
+        switches={"--timeline-mark-cycles": True, "--no-timeline-mark-cycles": False},
+    )
+    check_replicas: bool = _setting(
+        True, BOOLEAN, "Check now and then that the ranks' models and hyper-parameters are alike", agreed=True
     )
     host_id: str = _setting("", TEXT, "Ranks with different values count as being on different hosts")
     start_timeout: float = _setting(

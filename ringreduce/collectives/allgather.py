@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ringreduce._native import Buffer
+from ringreduce.collectives import gradients
 from ringreduce.collectives.framework import Framework
 from ringreduce.collectives.operands import TensorRequest, rows_of, signature_of, with_free_rows
 from ringreduce.transports.group import Group
@@ -20,6 +22,10 @@ class Allgather(TensorRequest):
         self._own_rows = list(map(rows_of, described))
         self.signature = signature_of(self.collective, tuple(map(with_free_rows, described)), purpose=purpose)
         self.rows: list[list[int]] = []  # For each tensor, from each rank.
+
+    def gradient_rule(self, group: Group) -> gradients.Rule | None:
+        own_rows = [slice(sum(rows[: group.rank]), sum(rows[: group.rank + 1])) for rows in self.rows]
+        return partial(gradients.allgather, own_rows=own_rows)
 
     @classmethod
     def run(cls, batch: Sequence[Allgather], group: Group) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ringreduce._native import Buffer
-from ringreduce.collectives import ops
+from ringreduce.collectives import adasum, gradients, ops
 from ringreduce.collectives.exact_average import ExactAverage
 from ringreduce.collectives.framework import Description, Framework
 from ringreduce.collectives.operands import SameShapeRequest, signature_of
@@ -15,7 +15,7 @@ from ringreduce.coordinator.signature import Signature
 from ringreduce.dtypes import DTYPES
 from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
-from ringreduce.transports.protocol import Memory
+from ringreduce.transports.protocol import Memory, cut
 
 
 class Allreduce(SameShapeRequest):
@@ -49,12 +49,21 @@ class Allreduce(SameShapeRequest):
                     *[each.ready(dtype, indices, transport.memory) for each in batch], strict=True
                 )
                 source, target = Buffer.join(sources), Buffer.join(targets)
-            if how := ops.reduction(signature.op, dtype, group.size, signature.postscale):
+            if signature.op == "Adasum":
+                sizes = [signature.sizes[index] for index in indices]
+                for term, result in zip(cut(source, sizes), cut(target, sizes), strict=True):
+                    adasum.allreduce(transport, term, result, DTYPES[dtype], group.rank, group.size)
+                if signature.postscale != 1:
+                    transport.memory.scale(target, target, ops.scaling(dtype, signature.postscale))
+            elif how := ops.reduction(signature.op, dtype, group.size, signature.postscale):
                 transport.allreduce(source, target, how)
             else:
                 ExactAverage(transport, dtype, group.size, signature.postscale).allreduce(source, target)
         for request in batch:
             request.write_back()
+
+    def gradient_rule(self, group: Group) -> gradients.Rule | None:
+        return None if self._in_place else ops.with_reduction(gradients.allreduce, self.signature)
 
     def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
         """This rank's terms, and where the result goes."""
@@ -91,4 +100,6 @@ def _signature(
 ) -> Signature:
     name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
     details = {"op": name, "prescale": prescale, "postscale": postscale, "purpose": purpose}
-    return signature_of("allreduce", described, joinable=True, fusable=fusable, **details)
+    return signature_of(
+        "allreduce", described, joinable=True, fusable=fusable and name != "Adasum", **details
+    )

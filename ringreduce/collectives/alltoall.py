@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ringreduce._native import Buffer
+from ringreduce.collectives import gradients
 from ringreduce.collectives.framework import Framework
 from ringreduce.collectives.operands import TensorRequest, rows_of, signature_of, with_free_rows
 from ringreduce.transports.group import Group
@@ -24,6 +26,9 @@ class Alltoall(TensorRequest):
         (description,) = self._unpack(framework, tensors, writable=False)
         self.splits = _check_splits(splits, rows_of(description), group.size)
         self.signature = signature_of(self.collective, (with_free_rows(description),))
+
+    def gradient_rule(self, group: Group) -> gradients.Rule | None:
+        return partial(gradients.alltoall, received_splits=self.result[1].tolist())
 
     @classmethod
     def run(cls, batch: Sequence[Alltoall], group: Group) -> None:

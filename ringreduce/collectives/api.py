@@ -6,8 +6,10 @@ synchronize(), and one with `grouped_` takes a list of tensors and treats it as 
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -15,18 +17,23 @@ from ringreduce.collectives.allgather import Allgather
 from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.alltoall import Alltoall
 from ringreduce.collectives.broadcast import Broadcast
-from ringreduce.collectives.compression import Compressor
+from ringreduce.collectives.compression import Compressor, overflowed
 from ringreduce.collectives.framework import Framework
-from ringreduce.collectives.handles import submit
+from ringreduce.collectives.handles import submit, synchronize
+from ringreduce.collectives.messages import Message, channel
+from ringreduce.collectives.objects import allgather_object
 from ringreduce.collectives.operands import TensorRequest
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.collectives.reducescatter import Reducescatter
+from ringreduce.collectives.rooted import Gather, Reduce
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.process_sets import ProcessSet
 from ringreduce.process_sets import global_process_set as everyone
 
 T = TypeVar("T")
 Kind = type[TensorRequest]
+# Makes the results of a blocking call differentiable, given the inputs.
+Attach = Callable[["Collectives[Any]", Sequence[Any], TensorRequest, ProcessSet], list[Any]]
 Arguments = tuple[Any, ...]  # What a kind's constructor takes after the tensors.
 
 _AVERAGE = ReduceOp.Average
@@ -34,8 +41,9 @@ _ONLY = itemgetter(0)
 
 
 class Collectives(Generic[T]):
-    def __init__(self, framework: Framework) -> None:
+    def __init__(self, framework: Framework, attach: Attach | None = None) -> None:
         self._framework = framework
+        self._attach = attach
 
     def allreduce(
         self,
@@ -161,6 +169,40 @@ class Collectives(Generic[T]):
     ) -> int:
         return self._start(Allgather, _listed(tensors), name, process_set, (), list)
 
+    def allgather_ragged(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> list[T]:
+        """Each rank's tensor, whatever their shapes."""
+        own: Any = tensor if hasattr(tensor, "reshape") else self._framework.unpack(tensor, False)[0]
+        flat: Any = self.allgather(own.reshape(-1), name, process_set)
+        shapes = allgather_object(tuple(own.shape), name, process_set)
+        starts = accumulate(map(math.prod, shapes), initial=0)
+        return [
+            flat[at : at + math.prod(shape)].reshape(shape) for at, shape in zip(starts, shapes, strict=False)
+        ]
+
+    def gather(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T | None:
+        """On the root, what allgather() gives; elsewhere None. It has no gradient."""
+        result, _ = self._run(Gather, (tensor,), name, process_set, (root_rank,))
+        return result if process_set.coordinator().group.job_rank == root_rank else None
+
+    def reduce(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        op: int = _AVERAGE,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> T | None:
+        """On the root, what allreduce() gives; elsewhere None. It has no gradient."""
+        how = root_rank, op, prescale_factor, postscale_factor
+        (result,) = self._run(Reduce, (tensor,), name, process_set, how)
+        return result if process_set.coordinator().group.job_rank == root_rank else None
+
     def broadcast(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T:
@@ -249,6 +291,27 @@ class Collectives(Generic[T]):
         how = op, prescale_factor, postscale_factor
         return self._start(Reducescatter, _listed(tensors), name, process_set, how, list)
 
+    def send(self, tensor: T, dest: int, name: str | None = None) -> None:
+        """Return once rank `dest` has called recv(). Unnamed messages arrive in order."""
+        synchronize(self._message(tensor, dest, name, sending=True, wake=False))
+
+    def send_async(self, tensor: T, dest: int, name: str | None = None) -> int:
+        return self._message(tensor, dest, name, sending=True, wake=True)
+
+    def recv(self, tensor: T, source: int, name: str | None = None) -> T:
+        """Fill `tensor` with what rank `source` sends, which must have its shape and dtype."""
+        synchronize(self._message(tensor, source, name, sending=False, wake=False))
+        return tensor
+
+    def recv_async(self, tensor: T, source: int, name: str | None = None) -> int:
+        return self._message(tensor, source, name, sending=False, wake=True)
+
+    def _message(self, tensor: T, peer: int, name: str | None, sending: bool, wake: bool) -> int:
+        pair, sender, receiver = channel(peer, sending)
+        request = self._request(Message, (tensor,), name, pair.coordinator, (sender,))
+        name = f"#{pair.next_number(sender)}" if name is None else name
+        return submit(pair.coordinator, request, f"{name} from rank {sender} to rank {receiver}", _ONLY, wake)
+
     def _compressed(
         self,
         kind: Kind,
@@ -262,6 +325,13 @@ class Collectives(Generic[T]):
             return self._run(kind, tensors, name, process_set, how)
         packed = [compression.compress(tensor) for tensor in tensors]
         results = self._run(kind, [tensor for tensor, _ in packed], name, process_set, how)
+        suspect = overflowed(
+            compression, [(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
+        )
+        if kind is not Allreduce:  # Each rank sees other values.
+            suspect = any(allgather_object(suspect, name, process_set))
+        if suspect:
+            return self._run(kind, tensors, name, process_set, how)
         return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
 
     def _run(
@@ -270,7 +340,7 @@ class Collectives(Generic[T]):
         coordinator = process_set.coordinator()
         request = self._request(kind, tensors, name, coordinator, how)
         coordinator.run(request, name)
-        return request.result
+        return self._attach(self, tensors, request, process_set) if self._attach else request.result
 
     def _start(
         self,

@@ -46,7 +46,7 @@ class Arrays:
         return list(map(_CupyStream, {tensor.device.id for tensor in tensors}))
 
     def counts(self, values: Sequence[int]) -> Any:
-        return np.array(values, np.int32)
+        return np.array(values, np.int32 if max(values) < 2**31 else np.int64)
 
 
 ARRAYS = Arrays()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from ringreduce.collectives import gradients
 from ringreduce.collectives.framework import Framework
 from ringreduce.collectives.operands import SameShapeRequest, signature_of
 from ringreduce.errors import name_ranks
@@ -36,6 +38,10 @@ class Broadcast(SameShapeRequest):
             self.collective, described, root=check_root(root_rank, group), purpose=purpose
         )
         self._make_results(tensors, in_place)
+
+    def gradient_rule(self, group: Group) -> gradients.Rule | None:
+        is_root = group.job_rank == self.signature.root
+        return None if self._in_place else partial(gradients.broadcast, is_root=is_root)
 
     @classmethod
     def run(cls, batch: Sequence[Broadcast], group: Group) -> None:

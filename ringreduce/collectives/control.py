@@ -10,7 +10,8 @@ from ringreduce.coordinator.signature import Signature
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.transports.cuda.flight import arrive_all
 
-# Front ends add what must follow a join. Each is given the last rank that joined.
+# Front ends add what must precede a join, and what must follow it, given the last rank that joined.
+before_join: list[Callable[[], None]] = []
 after_join: list[Callable[[int], None]] = []
 
 
@@ -43,6 +44,8 @@ def join(device: int = -1) -> int:
     An average is still divided by the number of all ranks.
     `device` is this rank's GPU, and is needed only if no collective has used it yet.
     """
+    for prepare in before_join:
+        prepare()
     joining = Join(device)
     global_process_set.coordinator().run(joining)
     last: int = joining.result

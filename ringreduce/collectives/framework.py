@@ -28,7 +28,7 @@ class Framework(Protocol):
         """The current stream of each device that these CUDA tensors are on."""
 
     def counts(self, values: Sequence[int]) -> Any:
-        """An int32 tensor on the CPU."""
+        """A tensor on the CPU: int32, or int64 if a value needs it."""
 
 
 def unsupported_dtype(dtype: object) -> TypeError:

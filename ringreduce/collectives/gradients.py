@@ -6,7 +6,7 @@ collectives that can be differentiated in their turn. Numbers may be symbolic te
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ringreduce.collectives.ops import ReduceOp
@@ -25,6 +25,9 @@ class Peers(Protocol):
 
     def keep_if(self, condition: Any, tensor: Any) -> Any:
         """The tensor, or zeros like it."""
+
+
+Rule = Callable[[Peers, Sequence[Any]], list[Any]]  # One of those below, with the rest of its arguments.
 
 
 def allreduce(peers: Peers, upstream: Sequence[Any], op: int, prescale: float, postscale: float) -> list[Any]:

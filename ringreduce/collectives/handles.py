@@ -19,10 +19,12 @@ class Handle(int):
     pick: Any  # Turns the request's list of tensors into what the caller expects.
 
 
-def submit(coordinator: Coordinator, request: Request, name: str | None, pick: Any) -> Handle:
+def submit(
+    coordinator: Coordinator, request: Request, name: str | None, pick: Any, wake: bool = True
+) -> Handle:
     handle = Handle(next(_numbers))
     handle.request, handle.coordinator, handle.pick = request, coordinator, pick
-    coordinator.submit(request, name)
+    coordinator.submit(request, name, wake)
     return handle
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ringreduce._native import Buffer
 from ringreduce.collectives.framework import Description, Framework
+from ringreduce.collectives.gradients import Rule
 from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import FREE, Signature, TensorType
 from ringreduce.transports.cuda.flight import Flight
@@ -64,6 +65,10 @@ class TensorRequest(Request):
             pairs = zip(self._inputs, described, strict=True)
             self.flight = Flight(framework.streams([each for each, about in pairs if about[2] == "cuda"]))
         return described
+
+    def gradient_rule(self, group: Group) -> Rule | None:
+        """Once it is done. None where the results cannot be differentiated."""
+        return None
 
     def _allocate_late(self, index: int, shape: Sequence[int], group: Group) -> tuple[Any, int]:
         """Collective. A result like that input, whose shape is known only once the ranks have met."""

@@ -5,17 +5,22 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 
 from ringreduce._native import Operation, Reduction
+from ringreduce.coordinator.signature import Signature
 from ringreduce.dtypes import DTYPES, DType
+
+T = TypeVar("T")
 
 
 class ReduceOp(enum.IntEnum):
     Average = 0
     Sum = 1
+    Adasum = 2
     Min = 3
     Max = 4
     Product = 5
@@ -41,6 +46,8 @@ def check(op: object, prescale: float, postscale: float, dtypes: Iterable[str]) 
     kinds = {DTYPES[dtype].kind for dtype in dtypes}
     if "complex" in kinds and name in ("Min", "Max"):
         raise ValueError(f"complex numbers have no {name}. Reduce their absolute values or their parts.")
+    if name == "Adasum" and kinds - {"float"}:
+        raise ValueError("Adasum needs floating-point tensors. Convert them, or use another op.")
     if "bool" in kinds and (prescale, postscale) != (1, 1):
         raise ValueError("bool tensors cannot be scaled. Convert them to a numeric dtype first.")
     return name, prescale, postscale
@@ -56,6 +63,12 @@ def reduction(op: str, dtype_name: str, ranks: int, scale: float) -> Reduction |
         return None
     element = dtype.element if op == "Product" else dtype.part
     return Reduction(element, _OPERATIONS[op], ranks if op == "Average" else 1, scale)
+
+
+def with_reduction(rule: Callable[..., T], signature: Signature) -> Callable[..., T]:
+    """Pass on the signature's op and factors."""
+    op = ReduceOp[signature.op]
+    return functools.partial(rule, op=op, prescale=signature.prescale, postscale=signature.postscale)
 
 
 def scaling(dtype_name: str, factor: float) -> Reduction:

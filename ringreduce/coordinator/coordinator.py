@@ -24,7 +24,11 @@ _PAUSES = [0, 0, *(20e-6 * 1.25**step for step in range(32))]
 
 
 class Coordinator:
-    def __init__(self, group: Group, settings: Settings) -> None:
+    def __init__(
+        self, group: Group, settings: Settings, connect: Callable[[float], None] | None = None
+    ) -> None:
+        """A group that is not yet connected comes with `connect`, which tries for so many seconds."""
+        self._connect = connect
         self.group = group
         self.broken = False  # It stopped in the middle of a transfer, where peers may still wait.
         self._rounds = Rounds(group, settings, self._finish)
@@ -159,6 +163,8 @@ class Coordinator:
         for request in requests:
             self._unfinished.pop(request, None)
             request.done = True
+            if request.callbacks:
+                request.call_back()
         if self._sleepers:
             with self._progress:
                 self._progress.notify_all()
@@ -175,6 +181,7 @@ class Coordinator:
                     fruitless = 0
             with self._driving:
                 spent = fruitless > 0 and not self._rounds.under_way and not self._rounds.inbox
+                spent = spent or not self.group.connected
                 if self._closing and (self._abandoned or spent or not self._unfinished):
                     self._shut_down()
                 elif self._unfinished and (matched := self._advance(_THREAD_PATIENCE)) is not None:
@@ -184,6 +191,10 @@ class Coordinator:
         if self._failure is not None:
             return None
         try:
+            if self._connect and not self.group.connected:
+                if self._driver is None:  # It may block, so it is left to the thread.
+                    self._connect(patience)
+                return None
             return self._rounds.advance(patience)
         except PeerLeft as left:
             self._peer_left(left.args[0])

@@ -80,7 +80,7 @@ _WHOLE_REQUEST = (
 
 _TENSOR_CURES = {
     "dtype": "Convert the tensor to one dtype on every rank.",
-    "shape": "Pad to one shape, or use allgather_object() to collect tensors of different shapes.",
+    "shape": "Pad to one shape, or use allgather_ragged() to collect tensors of different shapes.",
     "device": "Move the tensor to the same kind of device on every rank.",
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -47,6 +47,20 @@ class Request:
     short_handed = False  # It ran while some ranks had joined.
     error: BaseException | None = None
     result: Any = None
+    callbacks: list[Callable[[], object]] | None = None
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """Have it called once, after success or failure, in any thread. It must not block or raise."""
+        self.callbacks = [callback]
+        if self.done:
+            self.call_back()
+
+    def call_back(self) -> None:
+        try:
+            callback = (self.callbacks or []).pop()  # Two threads may get here, and one gets it.
+        except IndexError:
+            return
+        callback()
 
     @classmethod
     def run(cls, batch: Sequence[Any], group: Group) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ringreduce import settings
+from ringreduce import as_horovod, settings
 from ringreduce.mpi import launchers, library, tuning
 
 # These describe one host or one login, so each host keeps its own. -x forwards them all the same.
@@ -55,6 +55,8 @@ def of_rank(
     for name in ("rank", "size", "local_rank", "local_size"):
         environ |= {prefix + name.upper(): str(getattr(launcher, name)) for prefix in settings.PREFIXES}
     environ[library.VARIABLE] = str(mpi.path)
+    if environ.pop(as_horovod.WANTED, None):
+        environ["PYTHONPATH"] = as_horovod.python_path(environ)
 
     # What sits in a buffer is lost when a rank is killed, and comes late until then.
     wanted = {"PYTHONUNBUFFERED": "1"}

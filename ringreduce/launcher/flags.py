@@ -14,8 +14,6 @@ from ringreduce.version import __version__
 _MPI_ONLY = "ringreduce always starts its ranks through MPI"
 _AUTOMATIC = "ringreduce decides this by itself"
 _NO_AUTOTUNE = "there is no autotuner"
-_NO_TIMELINE = "there is no timeline yet"
-_NO_STALL_CHECK = "there is no stall check yet"
 _NO_ELASTIC = "there is no elastic training yet"
 
 # horovodrun's flags that change nothing here: spellings -> (number of values, why, Horovod's variable).
@@ -36,11 +34,6 @@ NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
     "--autotune-steps-per-sample": (1, _NO_AUTOTUNE, "AUTOTUNE_STEPS_PER_SAMPLE"),
     "--autotune-bayes-opt-max-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_BAYES_OPT_MAX_SAMPLES"),
     "--autotune-gaussian-process-noise": (1, _NO_AUTOTUNE, "AUTOTUNE_GAUSSIAN_PROCESS_NOISE"),
-    "--timeline-filename": (1, _NO_TIMELINE, "TIMELINE"),
-    "--timeline-mark-cycles --no-timeline-mark-cycles": (0, _NO_TIMELINE, "TIMELINE_MARK_CYCLES"),
-    "--stall-check --no-stall-check": (0, _NO_STALL_CHECK, "STALL_CHECK_DISABLE"),
-    "--stall-check-warning-time-seconds": (1, _NO_STALL_CHECK, "STALL_CHECK_TIME_SECONDS"),
-    "--stall-check-shutdown-time-seconds": (1, _NO_STALL_CHECK, "STALL_SHUTDOWN_TIME_SECONDS"),
     "--min-np --min-num-proc": (1, _NO_ELASTIC, None),
     "--max-np --max-num-proc": (1, _NO_ELASTIC, None),
     "--slots-per-host": (1, _NO_ELASTIC, None),
@@ -99,6 +92,7 @@ def build() -> argparse.ArgumentParser:
         default=[],
         help="give the ranks a variable",
     )
+    add("--as-horovod", action="store_true", help="make `import horovod` mean ringreduce in this job")
     add("--config-file", metavar="FILE", help="take flags from YAML; the command line wins")
     add("--dry-run", action="store_true", help="print the plan; contact no host and start nothing")
     add("--verbose", action="store_true", help="say which MPI and which network are used")

@@ -15,7 +15,7 @@ from ringreduce.launcher.job import Job, Order, Site
 from ringreduce.launcher.link import Link
 from ringreduce.launcher.plan import Plan, forwarded
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _STRAGGLERS = 2.0  # Seconds that other hosts get, once one has failed, so that one message lists them all.
 
@@ -45,6 +45,8 @@ class Launch:
                 loop.add_signal_handler(number, self._interrupt, number)
         for number in _PASSED_ON:
             loop.add_signal_handler(number, self._pass_on, number)
+        # The watchdog answers SIGURG with what its rank is doing. Any other process ignores it.
+        loop.add_signal_handler(signal.SIGQUIT, self._pass_on, signal.SIGURG)
         loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         if plan.call_folder:  # Our input ends when the caller of ringreduce.run has gone.
             self._console.read_input(lambda _: self._interrupt(signal.SIGHUP))

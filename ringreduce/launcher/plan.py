@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringreduce import settings
+from ringreduce import as_horovod, settings
 from ringreduce.launcher import environment, hosts, remote
 from ringreduce.launcher.failure import USAGE, LaunchError
 from ringreduce.launcher.hosts import Host
@@ -66,6 +66,8 @@ def _exports(options: argparse.Namespace) -> dict[str, str]:
     for name in settings.DECLARATIONS:
         if (value := getattr(options, name, None)) is not None:
             exports[settings.variable(name)] = str(value)
+    if options.as_horovod:
+        exports[as_horovod.WANTED] = "1"
     return exports
 
 

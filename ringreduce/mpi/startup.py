@@ -10,7 +10,7 @@ import socket
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,10 +29,12 @@ _log = logging.getLogger(__name__)
 _started_by: int | None = None  # The process in which start() has succeeded.
 
 
-def start(settings: Settings, members: MPI.Intracomm | None = None) -> MPI.Intracomm | None:
-    """Return the world communicator, or None in a process that is no rank of a job.
+def start(
+    settings: Settings, choose: Callable[[MPI.Intracomm], MPI.Intracomm] = lambda world: world
+) -> MPI.Intracomm | None:
+    """Return the communicator chosen from the world, or None in a process that is no rank of a job.
 
-    Every rank must call it, or else every rank of `members`, a communicator that the script has made.
+    Every rank of that communicator must call it.
     """
     global _started_by
     launcher = launchers.detect(os.environ)
@@ -47,18 +49,20 @@ def start(settings: Settings, members: MPI.Intracomm | None = None) -> MPI.Intra
 
     if MPI.Is_finalized():
         raise RingreduceError("MPI has been finalised and cannot start again. Leave out MPI.Finalize().")
-    if _started_by is None:
-        together = not MPI.Is_initialized()  # Ranks leave MPI_Init at the same moment.
-        if together:
-            _initialise(settings.start_timeout)
-        os.environ[launchers.OWNER] = f"{os.getpid()} {_job()}"
-        _check(launcher)
-        if not (launcher and launcher.one_host):
-            from ringreduce.mpi import first_exchange
+    if _started_by is not None:
+        return choose(MPI.COMM_WORLD)
+    together = not MPI.Is_initialized()  # Ranks leave MPI_Init at the same moment.
+    if together:
+        _initialise(settings.start_timeout)
+    os.environ[launchers.OWNER] = f"{os.getpid()} {_job()}"
+    _check(launcher)
+    members = choose(MPI.COMM_WORLD)
+    if not (launcher and launcher.one_host):
+        from ringreduce.mpi import first_exchange
 
-            first_exchange.make(members or MPI.COMM_WORLD, _loaded_vendor(), settings.start_timeout, together)
-        _started_by = os.getpid()
-    return MPI.COMM_WORLD
+        first_exchange.make(members, _loaded_vendor(), settings.start_timeout, together)
+    _started_by = os.getpid()
+    return members
 
 
 def _job() -> str:

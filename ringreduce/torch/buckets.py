@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ringreduce.collectives.allreduce import Allreduce
-from ringreduce.collectives.compression import Compressor
+from ringreduce.collectives.compression import Compressor, overflowed
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.torch.gradient import Gradient
 from ringreduce.torch.tensors import TENSORS
@@ -34,14 +34,37 @@ class Bucket:
         """Start to reduce the `in_flight` tensors of some of its gradients, or of all."""
         self.launched = True
         self._members = gradients
+        self._send(self.policy.compression, coordinator, wake)
+
+    @property
+    def can_land_for_free(self) -> bool:
+        """On a GPU it never can: the stream would wait."""
+        return self.request.done and self.request.flight is None
+
+    def land(self, coordinator: Coordinator) -> list[Gradient] | None:
+        """Wait, and return the gradients whose `in_flight` now holds the result; None if they left again."""
+        coordinator.wait(self.request)
+        if self._compressed:
+            compression = self.policy.compression
+            # Every rank has the same bits, so all decide alike.
+            if overflowed(compression, [(packed, ctx) for _, packed, ctx in self._compressed]):
+                self._send(Compressor, coordinator, wake=True)
+                return None
+            for tensor, packed, ctx in self._compressed:
+                TENSORS.assign(tensor, compression.decompress(packed, ctx))
+        del self.request, self._compressed
+        return self._members
+
+    def _send(self, compression: Any, coordinator: Coordinator, wake: bool) -> None:
+        gradients = self._members
         tensors: list[Any] = [gradient.in_flight for gradient in gradients]
         if self._orders:
             orders = map(self._orders.get, gradients)
             tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
         policy = self.policy
         self._compressed = []
-        if policy.compression is not Compressor:
-            self._compressed = [(tensor, *policy.compression.compress(tensor)) for tensor in tensors]
+        if compression is not Compressor:
+            self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
             tensors = [packed for _, packed, _ in self._compressed]
         purpose = self._purpose if len(gradients) == len(self.gradients) else self._describe(gradients)
         factors = 1 / policy.predivide, policy.predivide
@@ -49,14 +72,6 @@ class Bucket:
             TENSORS, coordinator.group, tensors, policy.op, *factors, True, False, purpose
         )
         coordinator.submit(self.request, self._name, wake)
-
-    def land(self, coordinator: Coordinator) -> list[Gradient]:
-        """Wait until the `in_flight` tensors hold the result, and return the gradients that were sent."""
-        coordinator.wait(self.request)
-        for tensor, packed, ctx in self._compressed:
-            TENSORS.assign(tensor, self.policy.compression.decompress(packed, ctx))
-        del self.request, self._compressed
-        return self._members
 
     def _describe(self, gradients: list[Gradient]) -> str:
         layout = hash(tuple((each.number, self._orders.get(each, ())) for each in gradients)) & 0xFFFFFFFF

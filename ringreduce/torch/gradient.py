@@ -40,9 +40,9 @@ class Policy:
 
 
 class Gradient:
-    def __init__(self, parameter: torch.Tensor, number: int, policy: Policy) -> None:
+    def __init__(self, parameter: torch.Tensor, policy: Policy) -> None:
         self.parameter: Any = weakref.ref(parameter)
-        self.number = number  # The same on every rank.
+        self.number = -1  # The same on every rank, once it is given one.
         self.policy = policy  # Of the newest owner.
         self.owners: list[Policy] = []
         self.hooks: list[RemovableHandle] = []
@@ -53,19 +53,24 @@ class Gradient:
         self.reduced_at = 0
         self._seen: Any = _nothing
         self._seen_version = 0
+        self._seen_values: torch.Tensor | None = None
 
     @property
     def name(self) -> str:
         return self.policy.names.get(id(self.parameter()), f"parameter {self.number}")
 
-    def remember(self, grad: torch.Tensor) -> None:
+    def remember(self, grad: torch.Tensor, with_values: bool = False) -> None:
+        """Only values reveal what GradScaler does, and changes through `.data`."""
         self._seen, self._seen_version = weakref.ref(grad), internals.version(grad)
+        self._seen_values = _sample(grad).clone() if with_values and not grad.is_sparse else None
 
     def is_remembered(self, grad: torch.Tensor) -> bool:
         return self._seen() is grad
 
     def changed(self, grad: torch.Tensor) -> bool:
-        return self._seen() is not grad or internals.version(grad) != self._seen_version
+        if self._seen() is not grad or internals.version(grad) != self._seen_version:
+            return True
+        return self._seen_values is not None and not self._seen_values.allclose(_sample(grad), 0, 0, True)
 
     def set_by_user(self, grad: torch.Tensor, policy: Policy, may_reduce_twice: bool) -> bool:
         """Whether `grad`, which no backward pass has added to, is this rank's own contribution."""
@@ -78,7 +83,7 @@ class Gradient:
     @staticmethod
     def own_its_memory(parameter: Any) -> None:
         """Autograd may hand out a view of a tensor that it still needs, and we reduce in place."""
-        if internals.shares_memory(parameter.grad):
+        if not parameter.grad.is_sparse and internals.shares_memory(parameter.grad):
             parameter.grad = parameter.grad.clone()
 
     def put_aside(self, parameter: torch.Tensor) -> None:
@@ -89,6 +94,8 @@ class Gradient:
     def keep(self, reduced: Any) -> None:
         if self.set_aside is None:
             self.set_aside = reduced
+        elif self.set_aside.is_sparse:  # Only a dense tensor takes either kind.
+            self.set_aside = reduced + self.set_aside
         elif reduced.requires_grad or self.set_aside.requires_grad:  # backward(create_graph=True)
             self.set_aside = self.set_aside + reduced
         else:
@@ -99,6 +106,10 @@ class Gradient:
             self.parameter().grad = self.set_aside
             self.remember(self.set_aside)
             self.set_aside = None
+
+
+def _sample(grad: torch.Tensor) -> torch.Tensor:
+    return grad.detach().reshape(-1)[:: grad.numel() // 256 + 1]
 
 
 def _nothing() -> None:

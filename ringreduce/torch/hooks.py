@@ -36,22 +36,30 @@ class Hooks:
         self._deferred: Bucket | None = None
         self._failure: Exception | None = None
 
-    def watch(self, policy: Policy, parameters: list[torch.Tensor]) -> None:
-        """Make these the policy's parameters."""
-        policy.number = policy.number or next(self._policy_numbers)
+    def watch(self, policy: Policy, parameters: list[torch.Tensor], dormant: bool) -> None:
+        """Make these the policy's parameters. Unless it is dormant, every rank must do so."""
         self.release(policy)
-        self.reducer.forget_plan()
         policy.parameters = parameters
         for parameter in parameters:
             if (gradient := self._gradients.get(parameter)) is None:
-                gradient = self._gradients[parameter] = Gradient(parameter, self.reducer.known, policy)
-                self.reducer.by_number[gradient.number] = gradient
-                self.reducer.known += 1
+                gradient = self._gradients[parameter] = Gradient(parameter, policy)
             if not gradient.owners:
                 self._attach(gradient, parameter)
             gradient.owners.append(policy)
             gradient.policy = policy
             policy.gradients.append(gradient)
+        if not dormant:
+            self.reducer.forget_plan()
+            self.enrol(policy)
+
+    def enrol(self, policy: Policy) -> None:
+        """Give out the numbers by which the ranks refer to a policy and its parameters."""
+        policy.number = policy.number or next(self._policy_numbers)
+        for gradient in policy.gradients:
+            if gradient.number < 0:
+                gradient.number = self.reducer.known
+                self.reducer.by_number[gradient.number] = gradient
+                self.reducer.known += 1
 
     def release(self, policy: Policy) -> None:
         """The garbage collector may call this, so it changes nothing that the ranks have agreed on."""
@@ -92,18 +100,24 @@ class Hooks:
         parameter = gradient.parameter()
         grad = parameter.grad
         gradient.was_empty = grad is None
-        if grad is not None and policy.due and self._is_reduced(gradient, grad):
+        if grad is None:
+            if gradient in self.reducer.local:  # The model's zero_grad() has thrown it away.
+                self.reducer.drop_local(policy)
+        elif policy.due and self._is_reduced(gradient, grad):
             gradient.put_aside(parameter)
             gradient.was_empty = True
             self._put_aside.append(gradient)
 
     def _after(self, gradient: Gradient, parameter: torch.Tensor) -> None:
-        if parameter.grad is None:
+        grad = parameter.grad
+        if grad is None:
+            return
+        self.reducer.local[gradient] = None
+        self._accumulated.add(gradient.policy)
+        if grad.is_sparse:
             return
         if gradient.was_empty:
             gradient.own_its_memory(parameter)
-        self.reducer.local[gradient] = None
-        self._accumulated.add(gradient.policy)
         bucket = gradient.bucket
         if bucket is not None and gradient.policy.due:
             bucket.arrived.add(gradient)
@@ -123,6 +137,8 @@ class Hooks:
         if not self.reducer.coordinator.open:  # After shutdown(), backward() is a local matter again.
             policy.due = False
             return
+        if not policy.number:
+            self.enrol(policy)
         policy.due = not policy.no_sync and policy.passes + 1 >= policy.passes_per_step
         # One .grad cannot hold both kinds, so a pass that adds to reduced gradients is reduced too.
         policy.due = policy.due or any(
@@ -149,9 +165,8 @@ class Hooks:
                 self.reducer.reduce(Answer(in_backward=True, late=failed), call)
             for policy in accumulated:
                 policy.passes += not policy.due
-            for gradient in self.reducer.local:
-                if gradient.policy in accumulated and (grad := gradient.parameter().grad) is not None:
-                    gradient.remember(grad)
+                if not policy.due:
+                    self._seal(policy)
         except Exception as error:
             if not failed:
                 raise
@@ -161,6 +176,13 @@ class Hooks:
                 policy.due = None
             while self._put_aside:
                 self._put_aside.pop().restore()
+
+    def _seal(self, policy: Policy) -> None:
+        """So that step() can tell whether the user has changed what is still local."""
+        local = [(each, each.parameter().grad) for each in policy.gradients if each in self.reducer.local]
+        for index, (gradient, grad) in enumerate(local):
+            if grad is not None:
+                gradient.remember(grad, with_values=index in (0, len(local) // 2, len(local) - 1))
 
     def _enter_before(self, edges: Any) -> None:
         def once(_: Any) -> None:

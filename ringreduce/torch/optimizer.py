@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,18 +13,12 @@ import torch
 from torch.optim import Optimizer
 
 from ringreduce import runtime
-from ringreduce.collectives import control, ops
-from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives import ops
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
-from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.torch.distribution import Distribution, parameters_of
 from ringreduce.torch.gradient import Policy
-from ringreduce.torch.hooks import Hooks
-from ringreduce.torch.reducer import Reducer
-from ringreduce.torch.tensors import TENSORS
-
-_hooks: dict[Coordinator, Hooks] = {}
 
 
 def DistributedOptimizer(
@@ -44,7 +37,8 @@ def DistributedOptimizer(
 
     Gradients are reduced while backward() runs, and are final when it returns. With
     `backward_passes_per_step=k`, that holds for every k-th pass, and the earlier ones stay local.
-    `named_parameters` only serves error messages. Buckets make `num_groups` and `groups` unnecessary.
+    `named_parameters` serves error messages. `num_groups`, `groups` and `sparse_as_dense` change
+    nothing: gradients always travel in fixed buckets, and sparse ones as their rows.
     """
     rank = runtime.rank()
     if not isinstance(optimizer, Optimizer):
@@ -52,145 +46,124 @@ def DistributedOptimizer(
     ops.check(op, 1, 1, ())
     if gradient_predivide_factor <= 0 or (gradient_predivide_factor != 1 and op != ReduceOp.Average):
         raise ValueError(f"rank {rank}: gradient_predivide_factor must be above 0, and needs op=Average.")
-    names = _names(named_parameters, _parameters(optimizer))
+    if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups >= 0)):
+        raise ValueError(f"rank {rank}: groups must be a count or a list of lists, not {groups!r}.")
+    names = _names(named_parameters, parameters_of(optimizer))
     policy = Policy(op, compression, gradient_predivide_factor, _passes(backward_passes_per_step), names)
+    distributed = _distribute(optimizer, policy, process_set)
+    distributed._distribution.refresh()
+    return distributed
 
-    if not isinstance(optimizer, Distributed):
-        # Hooks, because a scheduler that was made earlier has bound the original step().
-        optimizer.register_step_pre_hook(torch.compiler.disable(Distributed._before_step))
-        optimizer.register_step_post_hook(torch.compiler.disable(Distributed._after_step))
-        optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
-    assert isinstance(optimizer, Distributed)
-    optimizer._distribute(policy, process_set)
-    return optimizer
+
+def restore(original: type[Optimizer], state: dict[str, Any], options: dict[str, Any]) -> Distributed:
+    """Makes copies. Pickles refer to it, so its name and its arguments are a stored format."""
+    optimizer = original.__new__(original)
+    optimizer.__setstate__(state)
+    names = {
+        id(each): name for each, name in zip(parameters_of(optimizer), options["names"], strict=True) if name
+    }
+    policy = Policy(options["op"], options["compression"], options["predivide"], options["passes"], names)
+    distributed = _distribute(optimizer, policy, options["process_set"])
+    if options["process_set"].included():
+        distributed._distribution.refresh(dormant=True)  # One rank may have made it alone, as a snapshot.
+    return distributed
 
 
 class Distributed(Optimizer):
     """What DistributedOptimizer adds to an optimizer's class."""
 
-    _policy: Policy
-    _hooks: Hooks | None = None  # None where this rank trains alone.
-    _release: Callable[[], object] | None = None
-    _user_synchronized = False
+    _distribution: Distribution
 
     def synchronize(self) -> None:
         """Make the gradients final. Needed only after passes that stayed local, before you change them."""
-        self._synchronize(stepping=False)
+        self._distribution.synchronize(stepping=False)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """For step() after synchronize(), as in Horovod. Without it, nothing is reduced twice either."""
-        self._user_synchronized = True
+        self._distribution.user_synchronized = True
         try:
             yield
         finally:
-            self._user_synchronized = False
+            self._distribution.user_synchronized = False
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in here stay local, until a later pass, synchronize() or step()."""
-        before, self._policy.no_sync = self._policy.no_sync, True
+        policy = self._distribution.policy
+        before, policy.no_sync = policy.no_sync, True
         try:
             yield
         finally:
-            self._policy.no_sync = before
+            policy.no_sync = before
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._distribution.policy.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._policy.passes_per_step = _passes(passes)
+        self._distribution.policy.passes_per_step = _passes(passes)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if hooks := self._refresh():
-            hooks.reducer.clear(self._policy, stepped=False)
+        self._distribution.before_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._refresh()
+        self._distribution.refresh()
 
-    def _distribute(self, policy: Policy, process_set: ProcessSet) -> None:
-        if self._release:
-            self._release()
-        self._policy, self._process_set, self._hooks = policy, process_set, None
-        self._refresh()
-
-    def _refresh(self) -> Hooks | None:
-        """Look afresh at the parameters, and at the job, which may have been started again."""
-        if self._process_set.included() is False or self._process_set.size() == 1:
-            return None
-        coordinator, parameters = self._process_set.coordinator(), _parameters(self)
-        if self._hooks is None or self._hooks.reducer.coordinator is not coordinator:
-            if self._release:
-                self._release()
-            self._hooks = _hooks_of(coordinator)
-            self._release = weakref.finalize(self, self._hooks.release, self._policy)
-        known = self._policy.parameters
-        if len(known) != len(parameters) or any(map(operator.is_not, known, parameters)):
-            self._hooks.watch(self._policy, parameters)
-        self._hooks.check_usable()
-        return self._hooks
-
-    def _synchronize(self, stepping: bool) -> None:
-        if hooks := self._refresh():
-            hooks.reducer.synchronize(self._policy, stepping, self._user_synchronized)
-
-    def _before_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            return self._synchronize(stepping=True)
-        if isinstance(closure, _Closure):  # step() has called its base class's.
-            return None
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": _Closure(closure, self)}
-        return (args[0], _Closure(closure, self), *args[2:]), kwargs
-
-    def _after_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._hooks:
-            self._hooks.reducer.clear(self._policy, stepped=True)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        policy = self._distribution.policy
+        options = {
+            "op": int(policy.op),
+            "compression": policy.compression,
+            "predivide": policy.predivide,
+            "passes": policy.passes_per_step,
+            "names": [policy.names.get(id(each)) for each in parameters_of(self)],
+            "process_set": self._distribution.process_set,
+        }
+        state = {key: value for key, value in self.__getstate__().items() if key != "_distribution"}
+        return restore, (type(self).__bases__[1], state, options)
 
 
-class _Closure:
-    """Reduces the loss too, so that a line search decides alike on every rank."""
-
-    def __init__(self, closure: Callable[[], Any], optimizer: Distributed) -> None:
-        self._closure = closure
-        self._optimizer = optimizer
-
-    def __call__(self) -> Any:
-        loss = self._closure()
-        self._optimizer._synchronize(stepping=True)
-        hooks = self._optimizer._hooks
-        if hooks is None or not isinstance(loss, torch.Tensor | float | int):
-            return loss
-        coordinator = hooks.reducer.coordinator
-        own = loss if isinstance(loss, torch.Tensor) else torch.tensor(loss, dtype=torch.float64)
-        request = Allreduce(TENSORS, coordinator.group, (own,), self._optimizer._policy.op)
-        coordinator.run(request, "the closure's loss")
-        return request.result[0] if own is loss else request.result[0].item()
+def _distribute(optimizer: Any, policy: Policy, process_set: ProcessSet) -> Distributed:
+    if not isinstance(optimizer, Distributed):
+        optimizer.__class__ = _distributed_class(optimizer.__class__)
+        if bound := vars(optimizer).get("step"):  # A scheduler has bound the original step() already.
+            step, reference = (
+                _stepping(lambda _, *args, **kwargs: bound(*args, **kwargs)),
+                weakref.ref(optimizer),
+            )
+            optimizer.step = functools.wraps(bound)(
+                lambda *args, **kwargs: step(reference(), *args, **kwargs)
+            )
+    optimizer._distribution = Distribution(optimizer, policy, process_set)
+    distributed: Distributed = optimizer
+    return distributed
 
 
 @functools.cache
-def _distributed_class(original: type) -> type:
-    # A class's own zero_grad() must come after ours, and its step() before Optimizer's.
-    return type(original.__name__, (Distributed, original), {"__module__": original.__module__})
+def _distributed_class(original: Any) -> type:
+    members = {"__module__": original.__module__, "step": _stepping(original.step)}
+    return type(original.__name__, (Distributed, original), members)
 
 
-def _hooks_of(coordinator: Coordinator) -> Hooks:
-    for closed in [each for each in _hooks if not each.open]:
-        del _hooks[closed]
-    if coordinator not in _hooks:
-        _hooks[coordinator] = Hooks(Reducer(coordinator, runtime.current_job().settings.bucket_bytes))
-    return _hooks[coordinator]
+def _stepping(original_step: Callable[..., Any]) -> Callable[..., Any]:
+    before = torch.compiler.disable(Distribution.before_step)
+    after = torch.compiler.disable(Distribution.after_step)
 
+    @functools.wraps(original_step)
+    def step(optimizer: Distributed, *args: Any, **kwargs: Any) -> Any:
+        distribution = optimizer._distribution
+        if args and callable(args[0]):
+            args = before(distribution, args[0]), *args[1:]
+        elif closure := before(distribution, kwargs.get("closure")):
+            kwargs["closure"] = closure
+        result = original_step(optimizer, *args, **kwargs)
+        after(distribution)
+        return result
 
-@control.after_join.append
-def _forget_plans(last_rank: int) -> None:
-    """The ranks that had joined have missed whatever was planned meanwhile."""
-    for hooks in _hooks.values():
-        hooks.reducer.start_afresh()
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return step
 
 
 def _passes(passes: int) -> int:

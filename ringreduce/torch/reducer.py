@@ -23,9 +23,12 @@ from ringreduce.torch import buckets, roll_call
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy
 from ringreduce.torch.roll_call import Answer, Roll
+from ringreduce.torch.sparse import reduce_gradient
 from ringreduce.torch.tensors import TENSORS
 
 Caller = Callable[[Answer, Coordinator], Roll]
+
+_DENSE = 100  # As a layout: above any sparse_dim(), so that it wins where the ranks differ.
 
 
 class Reducer:
@@ -41,7 +44,7 @@ class Reducer:
         self._sent: list[Gradient] = []  # In this round.
         self._launching = threading.Lock()  # Autograd has a thread for each device.
         self._round = 1
-        self._discards = 0
+        self._discards = self._drops = 0
 
     def forget_plan(self) -> None:
         for bucket in self._buckets:
@@ -51,14 +54,14 @@ class Reducer:
 
     def start_afresh(self) -> None:
         self.forget_plan()
-        self.may_reduce_twice, self._discards = True, 0
+        self.may_reduce_twice, self._discards, self._drops = True, 0, 0
 
     def launch_early(self, bucket: Bucket) -> None:
         """During backward. The last bucket waits for the roll call, which saves waking the thread."""
         if not bucket.launched and bucket is not self._buckets[-1]:
             with self._launching:
                 self._launch(bucket, bucket.gradients, wake=True)
-                while self._in_flight and self._in_flight[0].request.done:
+                while self._in_flight and self._in_flight[0].can_land_for_free:
                     self._land()
 
     def reduce(self, own: Answer, call: Caller = roll_call.call) -> Roll:
@@ -69,17 +72,21 @@ class Reducer:
             answer = own._replace(
                 known=self.known,
                 offer=hash(numbers) >> 2 | 1 if numbers else 0,
-                unplanned=any(gradient.bucket is None for gradient in offered),
+                unplanned=any(each.bucket is None or each.parameter().grad.is_sparse for each in offered),
                 again=again,
                 discards=self._discards,
+                drops=self._drops,
             )
             roll = call(answer, self.coordinator)
-            self._check_parameters(roll)
+            roll.check_parameters(self.coordinator.group.job_rank, self.known)
             if roll.most.offer or roll.least.offer:
                 agreed = roll.most.offer == roll.least.offer and not roll.most.unplanned
-                self._finish_round(offered if agreed else self._census(offered), own, roll)
+                dense, sparse = (offered, {}) if agreed else self._census(offered)
+                self._finish_round(dense, sparse, own, roll)
             if not roll.most.again:
-                self._check_progress(roll)
+                if problem := roll.disagreement(self.coordinator.group.job_rank):
+                    self._discards = self._drops = 0
+                    raise MismatchError(problem)
                 return roll
 
     def synchronize(self, policy: Policy, stepping: bool, trust_user: bool) -> None:
@@ -106,9 +113,9 @@ class Reducer:
                 break
         policy.passes = 0
         if stepping:
-            self._discards, policy.late = 0, False
+            self._discards, self._drops, policy.late = 0, 0, False
             if roll.most.late and roll.most.donor:
-                self._copy_gradients(policy, donating=roll.most.donor == rank + 1)
+                self.copy_gradients(policy, donating=roll.most.donor == rank + 1)
 
     def clear(self, policy: Policy, stepped: bool) -> None:
         """After step(), or before zero_grad()."""
@@ -117,13 +124,41 @@ class Reducer:
                 if parameter.grad is not None:
                     gradient.remember(parameter.grad)  # Clipped or not, it is the same on every rank.
         else:
-            unreduced = [each for each in self.local if policy in each.owners]
-            for gradient in unreduced:
-                del self.local[gradient]
-            if unreduced or any(each.reduced_at > policy.cleared_at for each in policy.gradients):
-                self._discards += 1
+            self._drop([each for each in self.local if policy in each.owners])
+            self._discards += any(each.reduced_at > policy.cleared_at for each in policy.gradients)
         policy.passes, policy.cleared_at = 0, self._round
         self._round += 1
+
+    def copy_gradients(self, policy: Policy, donating: bool) -> None:
+        """For ranks that waited in step() or join(), and so missed what the others did, such as clipping."""
+        layouts = np.array([_layout(each.grad) if donating else 0 for each in policy.parameters], np.int32)
+        roll_call.largest(layouts, self.coordinator)
+        dense = []
+        for parameter, gradient, layout in zip(
+            policy.parameters, policy.gradients, layouts.tolist(), strict=True
+        ):
+            grad = parameter.grad if donating else None
+            if layout == _DENSE:
+                dense.append(grad := torch.zeros_like(parameter) if grad is None else grad)
+            elif layout:
+                grad = reduce_gradient(grad, parameter, layout, ReduceOp.Sum, self.coordinator)
+            parameter.grad = grad
+            if grad is not None:
+                gradient.reduced_at = self._round
+                gradient.remember(grad)
+        request = Allreduce(TENSORS, self.coordinator.group, dense, ReduceOp.Sum, in_place=True)
+        self.coordinator.run(request, "gradients for the ranks that ran fewer passes")
+
+    def drop_local(self, policy: Policy) -> None:
+        """Forget the policy's local gradients that have been set to None."""
+        self._drop(
+            [each for each in policy.gradients if each in self.local and each.parameter().grad is None]
+        )
+
+    def _drop(self, gradients: list[Gradient]) -> None:
+        self._drops += bool(gradients)
+        for gradient in gradients:
+            del self.local[gradient]
 
     def _gather_leftovers(self, policy: Policy, trust_user: bool) -> bool:
         """Note the gradients that the user set. Return whether any unreduced one was changed."""
@@ -134,7 +169,7 @@ class Reducer:
             if grad is None:
                 continue
             if gradient in self.local:
-                tampered = tampered or (gradient.changed(grad) and bool(grad.any()))
+                tampered = tampered or (gradient.changed(grad) and bool(grad.to_dense().any()))
             elif gradient.set_by_user(grad, policy, may_reduce_twice):
                 if not gradient.is_remembered(grad):
                     gradient.own_its_memory(parameter)
@@ -157,33 +192,46 @@ class Reducer:
                 offered.append(gradient)
         return offered, again
 
-    def _census(self, offered: list[Gradient]) -> list[Gradient]:
-        """What any rank holds for a policy that is due on any rank. Plans buckets for what is new."""
-        arrival, due = table = np.zeros((2, self.known), np.int32)
+    def _census(self, offered: list[Gradient]) -> tuple[list[Gradient], dict[Gradient, int]]:
+        """What any rank holds for a policy that is due on any rank. Plans buckets for what is new.
+
+        The dense gradients come first, then those that are sparse everywhere, with their sparse_dim().
+        """
+        arrival, due, layout = table = np.zeros((3, self.known), np.int32)
         held = [gradient.number for gradient in (*self._sent, *self.local)]
         arrival[held] = np.arange(1, len(held) + 1)
         due[[gradient.number for gradient in (*self._sent, *offered)]] = 1
+        layout[held] = [_DENSE] * len(self._sent) + [_layout(each.parameter().grad) for each in self.local]
         roll_call.largest(table, self.coordinator)
         policies = {self.by_number[number].policy for number in np.flatnonzero(due).tolist()}
         numbers = sorted(np.flatnonzero(arrival).tolist(), key=arrival.__getitem__)
         used = [each for number in numbers if (each := self.by_number[number]).policy in policies]
-        self._buckets += buckets.plan((each for each in used if each.bucket is None), self._bucket_bytes)
-        return used
+        dense = [each for each in used if layout[each.number] == _DENSE]
+        self._buckets += buckets.plan((each for each in dense if each.bucket is None), self._bucket_bytes)
+        return dense, {each: int(layout[each.number]) for each in used if layout[each.number] != _DENSE}
 
-    def _finish_round(self, used: list[Gradient], own: Answer, roll: Roll) -> None:
-        wanted = set(used)
+    def _finish_round(
+        self, dense: list[Gradient], sparse: dict[Gradient, int], own: Answer, roll: Roll
+    ) -> None:
+        wanted = set(dense)
         for bucket in self._buckets:
             if not bucket.launched and (members := [each for each in bucket.gradients if each in wanted]):
                 self._launch(bucket, members, wake=False)
         try:
             while self._in_flight:
                 self._land()
+            for gradient, dims in sparse.items():
+                own_rows, parameter = self._take(gradient), gradient.parameter()
+                self._accept(
+                    gradient, reduce_gradient(own_rows, parameter, dims, gradient.policy.op, self.coordinator)
+                )
         finally:
             late = own.late if own.in_backward else own.in_step and not roll.least.in_step
+            launched = (bucket.gradients[0] for bucket in self._buckets if bucket.launched)
+            for policy in {each.policy for each in (*launched, *sparse)}:
+                policy.passes = 0
+                policy.late |= bool(late)
             for bucket in self._buckets:
-                if bucket.launched:
-                    bucket.policy.passes = 0
-                    bucket.policy.late |= bool(late)
                 bucket.launched = False
                 bucket.arrived.clear()
             self._sent = []
@@ -191,62 +239,39 @@ class Reducer:
             self.may_reduce_twice = roll.everyone_answered
 
     def _launch(self, bucket: Bucket, members: list[Gradient], wake: bool) -> None:
-        local = self.local
         for gradient in members:
-            parameter = gradient.parameter()
-            if gradient in local:
-                del local[gradient]
-                gradient.in_flight = parameter.grad
-            else:
-                if parameter.grad is not None:
-                    gradient.put_aside(parameter)
-                gradient.in_flight = torch.zeros_like(parameter)
+            own = self._take(gradient)
+            if own is None:
+                own = torch.zeros_like(gradient.parameter())
+            gradient.in_flight = own.to_dense() if own.is_sparse else own
         bucket.launch(members, self.coordinator, wake)
         self._in_flight.append(bucket)
         self._sent += members
 
+    def _take(self, gradient: Gradient) -> torch.Tensor | None:
+        """This rank's contribution, if it has one."""
+        parameter: torch.Tensor = gradient.parameter()
+        if gradient in self.local:
+            del self.local[gradient]
+            return parameter.grad
+        if parameter.grad is not None:
+            gradient.put_aside(parameter)
+        return None
+
     def _land(self) -> None:
-        for gradient in self._in_flight.popleft().land(self.coordinator):
-            gradient.keep(gradient.in_flight)
-            gradient.in_flight, gradient.reduced_at = None, self._round
-            if gradient not in self.local:
-                gradient.restore()
+        bucket = self._in_flight.popleft()
+        landed = bucket.land(self.coordinator)
+        if landed is None:
+            self._in_flight.appendleft(bucket)
+        for gradient in landed or ():
+            self._accept(gradient, gradient.in_flight)
 
-    def _copy_gradients(self, policy: Policy, donating: bool) -> None:
-        """A rank that was already in step() has missed what followed backward, such as clipping."""
-        present = np.array([donating and each.grad is not None for each in policy.parameters], np.int32)
-        roll_call.largest(present, self.coordinator)
-        if not donating:
-            for parameter, exists in zip(policy.parameters, present, strict=True):
-                parameter.grad = torch.zeros_like(parameter) if exists else None
-        grads = [each.grad for each in policy.parameters if each.grad is not None]
-        request = Allreduce(TENSORS, self.coordinator.group, grads, ReduceOp.Sum, in_place=True)
-        self.coordinator.run(request, "gradients for the ranks that ran fewer passes")
-        for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
-            if parameter.grad is not None:
-                gradient.remember(parameter.grad)
+    def _accept(self, gradient: Gradient, reduced: torch.Tensor | None) -> None:
+        gradient.keep(reduced)
+        gradient.in_flight, gradient.reduced_at = None, self._round
+        if gradient not in self.local:
+            gradient.restore()
 
-    def _check_parameters(self, roll: Roll) -> None:
-        if roll.most.known != roll.least.known:
-            raise MismatchError(
-                f"DistributedOptimizer: the ranks have wrapped between {roll.least.known} and "
-                f"{roll.most.known} parameters; rank {self.coordinator.group.job_rank} has {self.known}. "
-                "Build the same model and wrap the same optimizers, in the same order, on every rank."
-            )
 
-    def _check_progress(self, roll: Roll) -> None:
-        most, least, _ = roll
-        if most.tampered:
-            raise MismatchError(
-                f"step(): rank {most.tampered - 1} changed its gradients before they were reduced, by "
-                "clipping them for example. After no_sync(), or fewer passes than backward_passes_per_step, "
-                "call optimizer.synchronize() before you change them."
-            )
-        skipped = most.in_step and not least.in_step and most.discards != least.discards
-        if skipped or (least.in_step and most.optimizer != least.optimizer):
-            raise MismatchError(
-                f"step(): some ranks skipped an optimizer's step that others took (seen on rank "
-                f"{self.coordinator.group.job_rank}). Decide alike on every rank: call "
-                "optimizer.synchronize() before you look at the gradients, and allreduce a loss before you "
-                "branch on it."
-            )
+def _layout(grad: torch.Tensor | None) -> int:
+    return 0 if grad is None else grad.sparse_dim() if grad.is_sparse else _DENSE

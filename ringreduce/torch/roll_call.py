@@ -14,6 +14,7 @@ from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.errors import MismatchError
 
 
 class Answer(NamedTuple):
@@ -22,9 +23,10 @@ class Answer(NamedTuple):
     optimizer: int = 0  # The number of the one that is stepping.
     known: int = 0  # How many parameters this rank has wrapped.
     offer: int = 0  # A digest of the gradients that it wants reduced; 0 for none.
-    unplanned: int = 0  # Some of them are in no bucket yet.
+    unplanned: int = 0  # Some of them are sparse, or in no bucket yet.
     again: int = 0  # A gradient arrived after its bucket had left.
-    discards: int = 0  # How often it has thrown gradients away since its last step.
+    discards: int = 0  # How often it has thrown reduced gradients away since its last step.
+    drops: int = 0  # The same for gradients that were still local.
     tampered: int = 0  # Its rank plus one, if it changed gradients that were not yet reduced.
     late: int = 0
     donor: int = 0  # Its rank plus one, unless it is late.
@@ -34,6 +36,32 @@ class Roll(NamedTuple):
     most: Answer
     least: Answer
     everyone_answered: bool
+
+    def check_parameters(self, rank: int, known: int) -> None:
+        if self.most.known != self.least.known:
+            raise MismatchError(
+                f"DistributedOptimizer: the ranks have wrapped between {self.least.known} and "
+                f"{self.most.known} parameters; rank {rank} has {known}. Build the same model and wrap "
+                "the same optimizers, in the same order, on every rank."
+            )
+
+    def disagreement(self, rank: int) -> str | None:
+        """Why the step that some ranks are about to take has no right answer."""
+        most, least, _ = self
+        if most.tampered:
+            return (
+                f"step(): rank {most.tampered - 1} changed its gradients before they were reduced, by "
+                "clipping or unscaling them for example. After no_sync(), or fewer passes than "
+                "backward_passes_per_step, call optimizer.synchronize() before you change them."
+            )
+        skipped = most.optimizer != least.optimizer if least.in_step else most.discards != least.discards
+        if most.in_step and (skipped or most.drops != least.drops):
+            return (
+                f"step(): some ranks skipped an optimizer's step that others took (seen on rank {rank}). "
+                "Decide alike on every rank: call optimizer.synchronize() before you look at the "
+                "gradients, and allreduce a loss before you branch on it."
+            )
+        return None
 
 
 def call(own: Answer, coordinator: Coordinator) -> Roll:

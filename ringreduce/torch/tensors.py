@@ -27,7 +27,9 @@ class Tensors:
             raise unsupported_dtype(tensor.dtype)
         device = "cpu" if tensor.is_cpu else _other_device(tensor)
         if tensor.layout is not torch.strided:
-            raise TypeError(f"the tensor's layout is {tensor.layout}. Pass tensor.to_dense().")
+            raise TypeError(
+                f"its layout is {tensor.layout}. Pass tensor.to_dense(), or use sparse_allreduce_async()."
+            )
         if not tensor.is_contiguous() or tensor.is_neg() or (name[0] == "c" and tensor.is_conj()):
             tensor = _dense_copy(tensor, writable)
         address = tensor.data_ptr()
@@ -47,7 +49,7 @@ class Tensors:
         return list(map(_Stream, {tensor.get_device() for tensor in tensors}))
 
     def counts(self, values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device="cpu")
+        return torch.tensor(values, dtype=torch.int32 if max(values) < 2**31 else torch.int64, device="cpu")
 
 
 TENSORS = Tensors()

@@ -30,16 +30,19 @@ log = logging.getLogger(__name__)
 
 
 class Group:
-    """Making one is collective. It takes over `comm`, which a group of one does without."""
-
-    def __init__(
-        self, comm: Intracomm | None, ranks: Sequence[int], places: Sequence[Place], settings: Settings
-    ) -> None:
+    def __init__(self, ranks: Sequence[int], job_rank: int) -> None:
         self.ranks = ranks  # In the job. Everywhere else in the transports, a rank is an index into this.
         self.size = len(ranks)
-        self.rank = comm.Get_rank() if comm else 0
-        self.job_rank = ranks[self.rank]
-        self._comm = comm
+        self.rank = ranks.index(job_rank)
+        self.job_rank = job_rank
+        self.connected = False
+
+    def connect(self, comm: Intracomm | None, places: Sequence[Place], settings: Settings) -> None:
+        """Collective. Takes over `comm`, which a group of one does without."""
+        self._choose_transports(comm, places, settings)
+        self._comm, self.connected = comm, True
+
+    def _choose_transports(self, comm: Intracomm | None, places: Sequence[Place], settings: Settings) -> None:
         self.gpu = Route(self, comm, places, settings)
         self.cpu: Transport
         if comm is None or self.size == 1:
@@ -84,6 +87,8 @@ class Group:
         return [part.tobytes() for part in np.split(everyones, sizes.cumsum()[:-1])]
 
     def leave(self, culprit: int) -> None:
+        if not self.connected:
+            return
         if self._comm and Wire.usable():
             self.consensus.leave(culprit)
             self._comm.Free()

@@ -115,7 +115,8 @@ def test_a_horovod_config_file_is_read_and_the_command_line_wins(tmp_path, encod
         log_level="INFO",
         log_hide_time=True,
     )
-    assert {"--gloo", "--cycle-time-ms", "--no-stall-check", "--timeline-filename"} <= options.notes.keys()
+    assert {"--gloo", "--cycle-time-ms"} <= options.notes.keys()
+    assert options.stall_check_disable and options.timeline
 
 
 def test_any_flag_can_be_a_key(tmp_path):

@@ -2,8 +2,21 @@
 
 from ringreduce.collectives.control import barrier, join
 from ringreduce.collectives.handles import poll, synchronize
+from ringreduce.collectives.metrics import average_metric
 from ringreduce.collectives.objects import allgather_object, broadcast_object
 from ringreduce.collectives.ops import ReduceOp
+from ringreduce.common.util import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 from ringreduce.errors import HorovodInternalError, MismatchError, PeerLeftError, RingreduceError
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.runtime import (
@@ -23,11 +36,13 @@ from ringreduce.runtime import (
 
 Average = ReduceOp.Average
 Sum = ReduceOp.Sum
+Adasum = ReduceOp.Adasum
 Min = ReduceOp.Min
 Max = ReduceOp.Max
 Product = ReduceOp.Product
 
 __all__ = [
+    "Adasum",
     "Average",
     "HorovodInternalError",
     "Max",
@@ -40,20 +55,31 @@ __all__ = [
     "Sum",
     "add_process_set",
     "allgather_object",
+    "average_metric",
     "barrier",
     "broadcast_object",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
     "join",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "rank",
     "remove_process_set",
+    "rocm_built",
     "shutdown",
     "size",
     "synchronize",

@@ -1,0 +1,39 @@
+"""What the replica check compares of an optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.optim import Optimizer
+
+from ringreduce.diagnostics import replicas
+from ringreduce.diagnostics.replicas import Fingerprint
+
+_CURE = (
+    "Call broadcast_parameters(model.state_dict(), root_rank=0) and broadcast_optimizer_state(optimizer, "
+    "root_rank=0) after building or loading them, and change parameters alike on every rank."
+)
+
+
+def of_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> Iterator[Fingerprint]:
+    """Hyper-parameters come first: where they differ, that is why the parameters do."""
+    for index, group in enumerate(optimizer.param_groups):
+        for key in sorted(group.keys() - {"params"}):
+            for value in group[key] if isinstance(group[key], tuple | list) else [group[key]]:
+                if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+                    yield replicas.hyper_parameter(f"{key!r} of parameter group {index}", float(value))
+    for index, group in enumerate(optimizer.param_groups):
+        for place, parameter in enumerate(group["params"]):
+            if parameter.is_floating_point() or parameter.is_complex():
+                name = repr(names[id(parameter)]) if id(parameter) in names else f"{place} of group {index}"
+                yield from _of_parameter(f"parameter {name}", parameter.detach())
+
+
+def _of_parameter(subject: str, parameter: torch.Tensor) -> Iterator[Fingerprint]:
+    flat = (torch.view_as_real(parameter) if parameter.is_complex() else parameter).reshape(-1)
+    tolerance = replicas.tolerance(torch.finfo(flat.dtype).eps)
+    yield Fingerprint(subject, flat[:: len(flat) // replicas.SAMPLES + 1].tolist(), tolerance, _CURE)
+    if len(flat) >= replicas.SAMPLES:
+        # These see every element. Unlike a sum, they do not depend on the number of threads.
+        yield Fingerprint(subject, torch.stack(torch.aminmax(flat)).tolist(), tolerance, _CURE)
