@@ -114,9 +114,12 @@ def test_a_horovod_config_file_is_read_and_the_command_line_wins(tmp_path, encod
         gpu_transport="hierarchical",
         log_level="INFO",
         log_hide_time=True,
+        stall_check_disable=True,
+        stall_check_time_seconds=120,
+        timeline="trace.json",
+        timeline_mark_cycles=True,
     )
     assert {"--gloo", "--cycle-time-ms"} <= options.notes.keys()
-    assert options.stall_check_disable and options.timeline
 
 
 def test_any_flag_can_be_a_key(tmp_path):
