@@ -13,6 +13,7 @@ from ringreduce.coordinator.signature import Signature
 from ringreduce.errors import RingreduceError, name_ranks
 from ringreduce.process_sets import ProcessSet, global_process_set, registered
 from ringreduce.settings import Settings
+from ringreduce.timeline.control import Timeline
 from ringreduce.transports.group import Group
 from ringreduce.transports.topology import Place, Topology
 from ringreduce.transports.wire import Wire
@@ -35,6 +36,7 @@ class Job:
         self.places = [place for place, _ in introductions]
         self.size = len(self.places)
         self.topology = Topology((place.host for place in self.places), self.rank)
+        self.timeline = Timeline(self.comm and _duplicate(self.comm), own[0].hostname, settings)
 
         self.coordinators: list[Coordinator] = []
         self._pairs: dict[int, Pair] = {}
@@ -86,6 +88,7 @@ class Job:
             process_set.unregister()
         for coordinator in self.coordinators:
             coordinator.await_closed()
+        self.timeline.close(abandon)
         if self.comm and Wire.usable():
             self.comm.Free()
 

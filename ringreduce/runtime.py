@@ -36,6 +36,7 @@ def init(
     exits.install(_stop, uses_mpi=members is not None)
     _job = Job(members, chosen)
     log.configure(chosen, _job.rank)
+    _job.timeline.follow_settings()
     if not isinstance(process_sets, str):
         for process_set in process_sets or ():
             _job.add(process_set)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ringreduce._native import PeerLeft, count_waiting_callers, mark_background_thread
+from ringreduce.coordinator import observer
 from ringreduce.coordinator.request import Pending, Request, find_call_site
 from ringreduce.coordinator.rounds import Rounds
 from ringreduce.errors import PeerLeftError, RingreduceError
@@ -63,6 +64,8 @@ class Coordinator:
 
     def wait(self, request: Request) -> None:
         """Return when the request is done, or raise its error. For a GPU's work, the stream waits."""
+        if (timeline := observer.current) is not None:
+            timeline.wait_began(request)
         try:
             if not request.done and self._driving.acquire(False):
                 try:
@@ -77,6 +80,8 @@ class Coordinator:
                 self._wake()
         if not request.done:
             self._sleep_until_done(request)
+        if timeline is not None:
+            timeline.wait_ended(request)
         if request.name is not None:
             self.release_name(request)
         if request.error is not None:
@@ -121,6 +126,8 @@ class Coordinator:
             self._reserve(request, name)
         if request.flight is not None:
             request.flight.depart()
+        if (timeline := observer.current) is not None:
+            timeline.submitted(request, self.group)
         self._unfinished[request] = None
         if self._failure is None:
             self._rounds.inbox.append(request)
@@ -160,6 +167,8 @@ class Coordinator:
                 count_waiting_callers(-1)
 
     def _finish(self, requests: Sequence[Request]) -> None:
+        if (timeline := observer.current) is not None:
+            timeline.finished(requests)
         for request in requests:
             self._unfinished.pop(request, None)
             request.done = True

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ringreduce.coordinator import mismatch
+from ringreduce.coordinator import mismatch, observer
 from ringreduce.coordinator.fusion import fuse
 from ringreduce.coordinator.negotiation import Match, Negotiation
 from ringreduce.coordinator.request import Join, Request
@@ -28,6 +28,7 @@ class Rounds:
         self._finish = finish
         self._negotiation: Negotiation[Request] = Negotiation(group.rank, group.size, settings.cache_capacity)
         self._join: Join | None = None
+        self._number = 0
         self._under_way: tuple[Vote, bytes, Iterator[bytes | None]] | None = None
 
     @property
@@ -38,6 +39,8 @@ class Rounds:
         """Whether the round matched anything; None if some rank has not come within `patience` seconds."""
         negotiation, consensus = self._negotiation, self._group.consensus
         if self._under_way is None:
+            if (timeline := observer.current) is not None:
+                timeline.round_began(self._group)
             while self.inbox:
                 request = self.inbox.popleft()
                 if isinstance(request, Join):
@@ -56,6 +59,9 @@ class Rounds:
         self._under_way = None
 
         matches = negotiation.apply(vote if verdict == message else decode(verdict))
+        self._number += 1
+        if (timeline := observer.current) is not None:
+            timeline.round_ended(self._group, self._number, len(matches))
         self._run(matches)
         if self._join and negotiation.last_to_join is not None:
             join, self._join = self._join, None
@@ -71,6 +77,8 @@ class Rounds:
             if request is not None:
                 agreed.append(request)
         for batch in [agreed] if len(agreed) == 1 else fuse(agreed, self._fusion_threshold):
+            if (timeline := observer.current) is not None:
+                timeline.transfer_began(batch, self._group)
             if batch[0].flight is None:
                 batch[0].run(batch, self._group)
             else:
