@@ -29,3 +29,14 @@ def test_the_demo_learns(launcher, ranks):
     assert job.returncode == 0, job.stdout
     (accuracy,) = re.findall(rf"held-out accuracy ([\d.]+)% with {ranks} ranks", job.stdout)
     assert float(accuracy) >= 97
+
+
+def test_fine_tuning_a_pretrained_model_gives_the_losses_of_one_process():
+    example = ["examples/finetune_gpt2.py", "--steps", 4]
+    figures = []
+    for job in launch([sys.executable, *example], timeout=600), ringrun(2, *example, timeout=300):
+        assert job.returncode == 0, job.stdout
+        figures.append([float(each) for each in re.findall(r"(?:loss|norm) (\d+\.\d+)", job.stdout)])
+    assert len(figures[0]) == 8
+    assert min(figures[0][1::2]) > 1, "clipping changed nothing"
+    assert figures[1] == pytest.approx(figures[0], rel=1e-3)

@@ -57,7 +57,8 @@ class Distribution:
         known = self.policy.parameters
         if self.hooks is None or self.hooks.reducer.coordinator is not coordinator:
             self._release()
-            self.hooks, self.policy.number = _hooks_of(coordinator), 0
+            self.hooks = _hooks_of(coordinator)
+            self.policy.number = self.policy.cleared_at = self.policy.stepped_after = 0
             self._release = weakref.finalize(self, self.hooks.release, self.policy)
             self.hooks.watch(self.policy, parameters, dormant)
         elif len(known) != len(parameters) or any(map(operator.is_not, known, parameters)):
@@ -100,6 +101,7 @@ class Distribution:
 
     def catch_up(self, last_rank: int) -> None:
         """Collective, after join(): take over what the last rank did meanwhile."""
+        self.policy.stepped_after = 0
         broadcast_parameters(parameters_of(self.optimizer()), last_rank)
         broadcast_optimizer_state(self.optimizer(), last_rank)
         if self.hooks:

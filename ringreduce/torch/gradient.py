@@ -36,7 +36,7 @@ class Policy:
     passes: int = 0  # Since the last reduction.
     due: bool | None = None  # Whether to reduce now. None between backward passes.
     cleared_at: int = 0  # The round of the last step() or zero_grad().
-    late: bool = False  # This rank was already in step() when its gradients were last reduced.
+    stepped_after: int = 0  # How many rounds had run at the last step().
 
 
 class Gradient:
@@ -57,7 +57,9 @@ class Gradient:
 
     @property
     def name(self) -> str:
-        return self.policy.names.get(id(self.parameter()), f"parameter {self.number}")
+        return self.policy.names.get(
+            id(self.parameter()), f"parameter {self.number}" if self.number >= 0 else "a parameter"
+        )
 
     def remember(self, grad: torch.Tensor, with_values: bool = False) -> None:
         """Only values reveal what GradScaler does, and changes through `.data`."""

@@ -77,6 +77,11 @@ class Hooks:
             ) from self._failure
 
     def _attach(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+        if torch.nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"DistributedOptimizer on rank {self.reducer.coordinator.group.job_rank}: {gradient.name} "
+                "belongs to a lazy module and has no shape yet. Run one batch through the model first."
+            )
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         trainable = parameter.requires_grad

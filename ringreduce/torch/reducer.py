@@ -43,7 +43,9 @@ class Reducer:
         self._in_flight: deque[Bucket] = deque()
         self._sent: list[Gradient] = []  # In this round.
         self._launching = threading.Lock()  # Autograd has a thread for each device.
-        self._round = 1
+        self._round = 1  # Also counts step() and zero_grad(), so it may differ between ranks.
+        self._rounds_run = 0  # This one does not.
+        self._last_missed = 0  # The last of those that found this rank already in step().
         self._discards = self._drops = 0
 
     def forget_plan(self) -> None:
@@ -55,6 +57,7 @@ class Reducer:
     def start_afresh(self) -> None:
         self.forget_plan()
         self.may_reduce_twice, self._discards, self._drops = True, 0, 0
+        self._rounds_run = self._last_missed = 0
 
     def launch_early(self, bucket: Bucket) -> None:
         """During backward. The last bucket waits for the roll call, which saves waking the thread."""
@@ -101,8 +104,8 @@ class Reducer:
                 in_step=stepping,
                 optimizer=policy.number,
                 tampered=rank + 1 if tampered else 0,
-                late=policy.late,
-                donor=0 if policy.late else rank + 1,
+                late=self._last_missed > policy.stepped_after,
+                donor=self._last_missed << 32 | rank,
             )
             try:
                 roll = self.reduce(own)
@@ -113,9 +116,9 @@ class Reducer:
                 break
         policy.passes = 0
         if stepping:
-            self._discards, self._drops, policy.late = 0, 0, False
-            if roll.most.late and roll.most.donor:
-                self.copy_gradients(policy, donating=roll.most.donor == rank + 1)
+            self._discards, self._drops, policy.stepped_after = 0, 0, self._rounds_run
+            if roll.most.late:
+                self.copy_gradients(policy, donating=roll.least.donor == own.donor)
 
     def clear(self, policy: Policy, stepped: bool) -> None:
         """After step(), or before zero_grad()."""
@@ -226,11 +229,12 @@ class Reducer:
                     gradient, reduce_gradient(own_rows, parameter, dims, gradient.policy.op, self.coordinator)
                 )
         finally:
-            late = own.late if own.in_backward else own.in_step and not roll.least.in_step
+            self._rounds_run += 1
+            if own.late if own.in_backward else own.in_step and not roll.least.in_step:
+                self._last_missed = self._rounds_run
             launched = (bucket.gradients[0] for bucket in self._buckets if bucket.launched)
             for policy in {each.policy for each in (*launched, *sparse)}:
                 policy.passes = 0
-                policy.late |= bool(late)
             for bucket in self._buckets:
                 bucket.launched = False
                 bucket.arrived.clear()

@@ -28,8 +28,8 @@ class Answer(NamedTuple):
     discards: int = 0  # How often it has thrown reduced gradients away since its last step.
     drops: int = 0  # The same for gradients that were still local.
     tampered: int = 0  # Its rank plus one, if it changed gradients that were not yet reduced.
-    late: int = 0
-    donor: int = 0  # Its rank plus one, unless it is late.
+    late: int = 0  # It did what follows backward, such as clipping, before the gradients were complete.
+    donor: int = 0  # Least on the rank that has gone longest without being late.
 
 
 class Roll(NamedTuple):
