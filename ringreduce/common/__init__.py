@@ -5,6 +5,7 @@ from ringreduce.collectives.handles import poll, synchronize
 from ringreduce.collectives.metrics import average_metric
 from ringreduce.collectives.objects import allgather_object, broadcast_object
 from ringreduce.collectives.ops import ReduceOp
+from ringreduce.common.timeline import start_timeline, stop_timeline
 from ringreduce.common.util import (
     ccl_built,
     cuda_built,
@@ -82,5 +83,7 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
@@ -35,6 +35,8 @@ class Gpu:
     """There is one for the life of the process. Use it only inside `current()`."""
 
     own: ClassVar[Gpu | None] = None
+    # The timeline, while it records. It gets the ends of work on our stream, or of another stream's wait.
+    listener: ClassVar[Callable[[Mark, Mark, bool], None] | None] = None
     _choosing = threading.Lock()
 
     @classmethod
@@ -57,7 +59,7 @@ class Gpu:
     def __init__(self, cupy: Any, device: int) -> None:
         self.device = device
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
-        self._spare_events: list[Any] = []
+        self._spare_events: dict[bool, list[Any]] = {False: [], True: []}
         self._allocations: list[Any] = []
         with self.current():
             self.bus_id: str = self._runtime.deviceGetPCIBusId(device)
@@ -84,17 +86,31 @@ class Gpu:
         with self.current(), using(self._cupy, self._stream):
             yield
 
-    def mark(self, stream: int) -> Mark:
+    def mark(self, stream: int, timed: bool = False) -> Mark:
+        spare = self._spare_events[timed]
         try:
-            event = self._spare_events.pop()
+            event = spare.pop()
         except IndexError:
-            event = self._cupy.cuda.Event(block=True, disable_timing=True)
+            event = self._cupy.cuda.Event(block=True, disable_timing=not timed)
         self._runtime.eventRecord(event.ptr, stream)
-        return Mark(event, self._spare_events)
+        return Mark(event, spare)
+
+    @contextmanager
+    def timing(self, stream: int) -> Iterator[None]:
+        """Tell the listener, if there is one, about what the body queues on the stream."""
+        listener = Gpu.listener
+        start = listener and self.mark(stream, timed=True)
+        yield
+        if listener and start:
+            listener(start, self.mark(stream, timed=True), stream == self.stream)
 
     def hold(self, stream: int, until: Mark) -> None:
         """The stream waits, and the host does not."""
-        self._runtime.streamWaitEvent(stream, until.event.ptr)
+        if Gpu.listener is None or stream == self.stream:
+            self._runtime.streamWaitEvent(stream, until.event.ptr)
+            return
+        with self.timing(stream):
+            self._runtime.streamWaitEvent(stream, until.event.ptr)
 
     def wait(self, mark: Mark) -> None:
         """The host waits."""

@@ -67,7 +67,8 @@ class Route:
             try:
                 for flight in requests:
                     flight.begin(launch)
-                yield
+                with gpu.timing(gpu.stream):
+                    yield
             except Refused:
                 raise
             except BaseException as error:

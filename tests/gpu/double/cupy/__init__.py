@@ -19,7 +19,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, values, owner):
         self._values, self._owner = values, owner
         self.data = SimpleNamespace(ptr=values.ctypes.data)
-        self.device = cuda.Device(0)
+        self.device = cuda.Device(cuda.runtime.getDevice())
         self.shape, self.dtype, self.nbytes = values.shape, values.dtype, values.nbytes
         self.flags = values.flags
 

@@ -15,6 +15,8 @@ free_bytes = math.inf  # The largest allocation that succeeds.
 streams = {}
 _handles = itertools.chain([0], itertools.count(100))
 _events = {}
+_devices = {}  # Of each event.
+_stamps = {}  # Of each event with timing: an empty list until its stream gets there.
 _thread = threading.local()
 
 
@@ -79,6 +81,9 @@ class Event:
     def __init__(self, block=False, disable_timing=False):
         self.ptr = next(_handles)
         _events[self.ptr] = Stream.null, 0
+        _devices[self.ptr] = runtime.getDevice()
+        if not disable_timing:
+            _stamps[self.ptr] = []
 
     @property
     def done(self):
@@ -121,7 +126,19 @@ def _set_device(device):
 
 def _record(event, stream):
     assert hasattr(_thread, "device"), "this would make a context on device 0"
+    assert _devices[event] == _thread.device, "the event belongs to another device"
+    if event in _stamps:
+        stamp = _stamps[event] = []
+        if streams[stream].finished == streams[stream].queued:
+            stamp.append(time.perf_counter())
+        else:
+            streams[stream].queue(lambda: stamp.append(time.perf_counter()))
     _events[event] = streams[stream], streams[stream].queued
+
+
+def get_elapsed_time(start, end):
+    assert _devices[start.ptr] == _devices[end.ptr] == _thread.device, "the events belong to another device"
+    return 1000 * (_stamps[end.ptr][0] - _stamps[start.ptr][0])
 
 
 def _wait(stream, event):
@@ -138,7 +155,7 @@ runtime = SimpleNamespace(
     deviceGetPCIBusId=lambda device: os.environ.get("SHARED_BUS_ID", f"bus {os.getpid()}"),
     eventRecord=_record,
     getDevice=lambda: getattr(_thread, "device", 0),
-    getDeviceCount=lambda: 1,
+    getDeviceCount=lambda: int(os.environ.get("DOUBLE_DEVICES", 1)),
     memcpyAsync=_copy,
     memcpyDefault=4,
     runtimeGetVersion=lambda: 13000,
