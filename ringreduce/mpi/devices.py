@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,9 +36,15 @@ class Port:
     link_layer: str  # InfiniBand, or Ethernet for RoCE.
     active: bool
     driver: str = ""
+    state: str = ""  # DOWN, INIT, ARMED or ACTIVE.
+    physical_state: str = ""  # Polling, Disabled, LinkUp, ...
+    rate: str = ""  # 200 Gb/sec (4X HDR).
 
 
-def _read(path: Path) -> str:
+Rail = tuple[Port, ...]  # One port on each host, in the hosts' order.
+
+
+def read(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
@@ -69,9 +76,43 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
     return slingshot + [
         Port(
             name=f"{port.parent.parent.name}:{port.name}",
-            link_layer=_read(port / "link_layer"),
-            active=_read(port / "state").endswith(" ACTIVE"),
+            link_layer=read(port / "link_layer"),
+            active=read(port / "state").endswith(" ACTIVE"),
             driver=(port.parent.parent / "device/driver").resolve().name,
+            state=read(port / "state").rpartition(": ")[2],
+            physical_state=read(port / "phys_state").rpartition(": ")[2],
+            rate=read(port / "rate"),
         )
         for port in sorted(sysfs.glob("infiniband/*/ports/*"))
     ]
+
+
+def rails(hosts: Sequence[Sequence[Port]]) -> list[Rail]:
+    """Active ports that may be wired together, InfiniBand first: paired by name, or else in order."""
+    found: list[Rail] = []
+    layers = {port.link_layer for port in hosts[0]}
+    for layer in sorted(layers, key=lambda layer: (layer != "InfiniBand", layer)):
+        active = [
+            {port.name: port for port in ports if port.active and port.link_layer == layer} for ports in hosts
+        ]
+        for name in [name for name in active[0] if all(name in ports for ports in active)]:
+            found.append(tuple(ports.pop(name) for ports in active))
+        found += zip(*(ports.values() for ports in active), strict=False)
+    return found
+
+
+def alike(candidates: Sequence[Rail]) -> list[Rail]:
+    """Those with the first one's link layer. NCCL cannot mix InfiniBand and RoCE."""
+    return [rail for rail in candidates if rail[0].link_layer == candidates[0][0].link_layer]
+
+
+def rail_name(rail: Rail) -> str:
+    return "/".join(dict.fromkeys(port.name for port in rail))
+
+
+def why_no_rail(names: Sequence[str], hosts: Sequence[Sequence[Port]]) -> str | None:
+    """None if there is a rail, or if no host has an active port that would make one expect it."""
+    without = [name for name, ports in zip(names, hosts, strict=True) if not any(p.active for p in ports)]
+    if rails(hosts) or len(without) == len(hosts):
+        return None
+    return f"no RDMA port is active on {', '.join(without)}" if without else "their link layers differ"

@@ -33,6 +33,10 @@ class _Aborted(Exception):
     pass
 
 
+def get_version():
+    return 22809
+
+
 def get_unique_id():
     return struct.pack("qq112x", _WORLD.rank, next(_tags))
 

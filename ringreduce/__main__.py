@@ -1,0 +1,64 @@
+"""The `ringreduce` command. Each subcommand imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ringreduce import settings
+from ringreduce.errors import RingreduceError
+from ringreduce.version import __version__
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from ringreduce.diagnostics.doctor.examination import Examination
+
+    return Examination(
+        options.json, options.output, settings.SECONDS.parse("--timeout", options.timeout)
+    ).run()
+
+
+def _report(options: argparse.Namespace) -> int:
+    from ringreduce.diagnostics.report import command
+
+    return command.run(options.trace, options.output)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ringreduce", epilog="Jobs are started with ringrun.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "Examine this host, or under ringrun a job's hosts, and try every transport."
+    doctor = commands.add_parser("doctor", help=about, description=about)
+    doctor.add_argument("--json", action="store_true", help="report as one JSON object")
+    doctor.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the report there")
+    doctor.add_argument("--timeout", default="30", metavar="SECONDS", help="for each check (default: 30)")
+    doctor.set_defaults(run=_doctor)
+
+    about = "Say where a timeline's time went, and write a page with plots."
+    report = commands.add_parser("report", help=about, description=about)
+    report.add_argument("trace", type=Path, metavar="TRACE", help="a file from --timeline-filename")
+    report.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (default: beside TRACE)")
+    report.set_defaults(run=_report)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
+    try:
+        return int(options.run(options))
+    except (RingreduceError, ValueError) as error:  # The second is a bad setting.
+        print(f"ringreduce: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

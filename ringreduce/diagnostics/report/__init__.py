@@ -1,0 +1,1 @@
+"""`ringreduce report`: what a timeline says, as text and as a page."""
