@@ -102,7 +102,7 @@ class Examination:
 
     def _through_own_job(self) -> None:
         """The transports need ranks, and starting some tests the launcher and MPI as well."""
-        ranks, seconds = max(2, len(self._hosts[0].gpus or ())), _MOST_CHECKS * self._timeout
+        ranks, seconds = max(2, self._hosts[0].usable_gpus), _MOST_CHECKS * self._timeout
         with tempfile.TemporaryDirectory() as folder:
             results = Path(folder, "results.json")
             # A scheduler's hosts are not this examination's.

@@ -39,6 +39,7 @@ class Host:
     versions: dict[str, str] | None = None
     mpi: str | None = None
     gpus: list[Card] | None = None
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES, which nvidia-smi ignores; None if unset.
     nccl: int | None = None  # Its version; 0 without it, and -1 without CuPy.
     interfaces: list[devices.Interface] | None = None
     ports: list[devices.Port] | None = None
@@ -48,6 +49,13 @@ class Host:
     shm: tuple[int, int] | None = None  # Free and total bytes.
     clock_skew: float | None = None  # Seconds ahead of rank 0's host.
     problems: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def usable_gpus(self) -> int:
+        present = len(self.gpus or ())
+        if self.visible_gpus is None:
+            return present
+        return min(present, sum(entry not in ("", "-1") for entry in self.visible_gpus.split(",")))
 
 
 def examine(seconds: float, root: Path = Path("/")) -> Host:
@@ -79,7 +87,7 @@ def examine(seconds: float, root: Path = Path("/")) -> Host:
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
 
-    host = Host(socket.gethostname())
+    host = Host(socket.gethostname(), visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
     for name in probes:
         outcome = outcomes.get(name, RingreduceError(f"no answer in {seconds:g} s."))
         if isinstance(outcome, Exception):

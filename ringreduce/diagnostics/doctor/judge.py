@@ -72,7 +72,11 @@ def _gpus(host: Host) -> Iterator[Finding]:
             yield warning("GPUs", text, cure)
         else:
             yield fine("GPUs", text)
-    if host.gpus and len(host.ranks) > len(host.gpus):
+    if host.gpus and not host.usable_gpus:
+        yield warning(
+            "GPUs", "CUDA_VISIBLE_DEVICES hides them all, so none is tried", "Unset it to use them."
+        )
+    elif host.gpus and len(host.ranks) > len(host.gpus):
         yield warning(
             "GPUs",
             f"{len(host.ranks)} ranks share {len(host.gpus)} of them, so tensors go through the host",

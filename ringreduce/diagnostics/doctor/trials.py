@@ -59,12 +59,15 @@ class Trial:
 
 
 def plan(hosts: Sequence[Host]) -> list[Trial]:
-    size = sum(len(host.ranks) for host in hosts)
-    transports = [("cpu", "shared_memory")] * (len(hosts) == 1) + [("cpu", "ring"), ("cpu", "hierarchical")]
-    if all(host.gpus and host.nccl is not None and host.nccl >= 0 for host in hosts):
+    """On one host, the hierarchical transports would be shared memory and NCCL again."""
+    size, several = sum(len(host.ranks) for host in hosts), len(hosts) > 1
+    transports = [
+        ("cpu", name) for name in (["ring", "hierarchical"] if several else ["shared_memory", "ring"])
+    ]
+    if all(host.usable_gpus and host.nccl is not None and host.nccl >= 0 for host in hosts):
         transports.append(("cuda", "staged"))
         if all(host.nccl for host in hosts):
-            transports += [("cuda", "nccl"), ("cuda", "hierarchical")]
+            transports += [("cuda", "nccl")] + [("cuda", "hierarchical")] * several
     return [Trial(device, transport, size) for device, transport in transports]
 
 
