@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "mpi_library.h"
+#include "pulse.h"
 #include "shared_group.h"
 #include "wait.h"
 
@@ -151,6 +152,7 @@ NB_MODULE(_native, m) {
       .def("wait_some", &MpiLibrary::wait_some, WithoutGil())
       .def("finalize_at_successful_exit", &MpiLibrary::finalize_at_successful_exit);
 
+  m.def("start_pulse", &pulse::start);
   m.def("mark_background_thread", [] { in_background = true; });
   m.def("count_waiting_callers", [](int change) { waiting_callers += change; });
   m.def("exit_after", [](double seconds, int status) {

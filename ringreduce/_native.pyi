@@ -99,3 +99,6 @@ def mark_background_thread() -> None:
 def count_waiting_callers(change: int) -> None: ...
 def exit_after(seconds: float, status: int) -> None:
     """End the process then, whatever holds the GIL."""
+
+def start_pulse(socket: int, interval: float, dump_signal: int) -> None:
+    """Beat on a copy of the socket, and follow the warden's orders, whatever holds the GIL."""

@@ -12,10 +12,13 @@ from types import TracebackType
 from ringreduce._native import exit_after
 from ringreduce.errors import PeerLeftError
 from ringreduce.transports.wire import mpi_library
+from ringreduce.watchdog import member
+from ringreduce.watchdog.plan import AFTERMATH_SECONDS
 
 # After an uncaught exception, exit handlers get this long, and other threads cannot hold the job up.
 _GRACE_SECONDS = 3.0
 # A rank that fails only because another has left lets that one's status reach the launcher first.
+# The watchdog ends it meanwhile, with one report in place of a traceback from every rank.
 _DEFERENCE_SECONDS = 2.0
 
 _owner: int | None = None
@@ -50,6 +53,7 @@ def forbid_success() -> None:
 def _at_exit(stop: Callable[[bool], None]) -> None:
     if os.getpid() == _owner:
         stop(_failed)
+        member.note_exit()
 
 
 def _finalizing_is_ours() -> bool:
@@ -74,8 +78,10 @@ def _ending_the_job(report: ExceptHook) -> ExceptHook:
             report(kind, error, traceback)
             return
         _failed = True
+        watched = member.note_exception(error)
         if isinstance(error, PeerLeftError):
-            time.sleep(_DEFERENCE_SECONDS)
+            sys.stdout.flush()
+            time.sleep(_DEFERENCE_SECONDS + watched * AFTERMATH_SECONDS)
         report(kind, error, traceback)
         sys.stdout.flush()
         if not _finalizing_is_ours():  # mpi4py would wait for the other ranks.

@@ -7,17 +7,20 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ringreduce._native import PeerLeft
 from ringreduce.coordinator.coordinator import Coordinator
-from ringreduce.coordinator.request import Request
+from ringreduce.coordinator.request import Request, find_call_site
 from ringreduce.coordinator.signature import Signature
 from ringreduce.errors import RingreduceError, name_ranks
 from ringreduce.process_sets import ProcessSet, global_process_set, registered
 from ringreduce.settings import Settings
 from ringreduce.timeline.control import Timeline
+from ringreduce.transports.cuda import watch
 from ringreduce.transports.group import Group
 from ringreduce.transports.topology import Place, Topology
 from ringreduce.transports.wire import Wire
 from ringreduce.version import __version__
+from ringreduce.watchdog import member
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -28,7 +31,7 @@ class Job:
 
     def __init__(self, comm: Intracomm | None, settings: Settings) -> None:
         self.settings = settings
-        self.comm = _duplicate(comm) if comm else None
+        self.comm = _meet(comm) if comm else None
         self.rank = comm.Get_rank() if comm else 0
         own = Place.here(settings.host_id), {"ringreduce's version": __version__, **settings.agreed()}
         introductions = self.comm.allgather(own) if self.comm else [own]
@@ -42,6 +45,10 @@ class Job:
         self._pairs: dict[int, Pair] = {}
         self._pairing = threading.Lock()
         self._numbers = itertools.count()
+        self.departed: set[int] = set()  # Ranks that have left, as far as the watchdog has had to say.
+        watch.set_deadline(member.timing_of(settings).shutdown)
+        if self.comm:
+            member.attach(self.comm, settings, self.coordinators, self.departed.add)
         self._register(global_process_set, list(range(self.size)))
 
     def add(self, process_set: ProcessSet) -> None:
@@ -88,6 +95,7 @@ class Job:
             process_set.unregister()
         for coordinator in self.coordinators:
             coordinator.await_closed()
+        member.note_shutdown()
         self.timeline.close(abandon)
         if self.comm and Wire.usable():
             self.comm.Free()
@@ -129,7 +137,7 @@ class Pair:
 
     def __init__(self, job: Job, peer: int) -> None:
         assert job.comm is not None
-        self._job, self._wire = job, Wire(job.comm)
+        self._job, self._peer, self._wire = job, peer, Wire(job.comm)
         self._group = Group(sorted([job.rank, peer]), job.rank)
         self._numbers = {rank: itertools.count(1) for rank in self._group.ranks}
         self._greetings = [
@@ -143,11 +151,20 @@ class Pair:
 
     def _connect(self, patience: float) -> None:
         """MPI's blocking calls spin and cannot be left, so first make sure that the peer is there."""
+        if self._peer in self._job.departed:
+            raise PeerLeft(self._peer)
         while any(self._greetings):
             if not self._wire.wait_some(filter(None, self._greetings), patience, self._waited):
                 self._waited += patience
                 return
         self._job.connect(self._group, tag=1 + sum(self._group.ranks) % (self._GREETING_TAG - 1))
+
+
+def _meet(comm: Intracomm) -> Intracomm:
+    init = Request()
+    init.site = find_call_site()
+    with member.starting(comm, init):
+        return _duplicate(comm)
 
 
 def _duplicate(comm: Intracomm) -> Intracomm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from typing import Any
 
 from ringreduce.coordinator.coordinator import Coordinator
@@ -33,6 +34,7 @@ def poll(handle: int) -> bool:
     if not isinstance(handle, Handle) or handle.request is None:
         return True
     if not handle.request.done:
+        handle.request.polled_at = time.monotonic()
         return False
     handle.coordinator.release_name(handle.request)
     if handle.request.flight is not None:

@@ -23,6 +23,9 @@ _THREAD_PATIENCE = 0.2
 # When every rank has requests and none match, rounds repeat ever more slowly, from 20 us to 20 ms.
 _PAUSES = [0, 0, *(20e-6 * 1.25**step for step in range(32))]
 
+# Every thread that has ever submitted, with the kernel's id for it. The watchdog expects more from them.
+submitters: dict[int, int] = {}
+
 
 class Coordinator:
     def __init__(
@@ -30,19 +33,22 @@ class Coordinator:
     ) -> None:
         """A group that is not yet connected comes with `connect`, which tries for so many seconds."""
         self._connect = connect
+        self.is_pair = connect is not None
         self.group = group
+        self.stranded: tuple[int, Pending] | None = None  # A rank that left, and what failed for it.
         self.broken = False  # It stopped in the middle of a transfer, where peers may still wait.
-        self._rounds = Rounds(group, settings, self._finish)
+        self.rounds = Rounds(group, settings, self._finish)
         self._driving = threading.Lock()  # Held by the thread that advances the rounds.
         self._driver: int | None = None  # That thread, if it is a caller.
         self._unfinished: dict[Request, None] = {}
         self._in_flight: dict[str, Request] = {}
         self._progress = threading.Condition()
-        self._sleepers = 0
+        self._sleepers: dict[int, Request] = {}  # By thread.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._rung = False
         self._closing = False
         self._abandoned = False
+        self._departed: int | None = None
         self._failure: Callable[[str], BaseException] | None = None  # Makes the error for a request.
         self._thread = threading.Thread(target=self._serve, name="ringreduce coordinator", daemon=True)
         self._thread.start()
@@ -100,7 +106,16 @@ class Coordinator:
 
     def pending(self) -> list[Pending]:
         """What this rank has asked for and not yet got, oldest first. Safe in any thread."""
-        return [Pending(request.label, request.call_site) for request in list(self._unfinished)]
+        return [Pending(request.label, request.call_site) for request in self.unfinished()]
+
+    def unfinished(self) -> list[Request]:
+        return list(self._unfinished)
+
+    def blocked(self) -> dict[int, Request]:
+        """The threads that are in wait(), and what holds each up. Safe in any thread."""
+        driver, unfinished = self._driver, self.unfinished()
+        blocked = {driver: unfinished[0]} if driver is not None and unfinished else {}
+        return blocked | {ident: each for ident, each in self._sleepers.copy().items() if not each.done}
 
     def begin_closing(self, abandon: bool) -> None:
         """Leave the process set. Unless they are abandoned, requests get one round to match."""
@@ -122,6 +137,8 @@ class Coordinator:
 
     def _admit(self, request: Request, name: str | None) -> None:
         request.site = find_call_site()
+        if threading.get_ident() not in submitters:
+            submitters[threading.get_ident()] = threading.get_native_id()
         if name is not None:
             self._reserve(request, name)
         if request.flight is not None:
@@ -130,7 +147,7 @@ class Coordinator:
             timeline.submitted(request, self.group)
         self._unfinished[request] = None
         if self._failure is None:
-            self._rounds.inbox.append(request)
+            self.rounds.inbox.append(request)
         else:
             self._fail_unfinished()
 
@@ -151,19 +168,23 @@ class Coordinator:
             self._bell.put(None)
 
     def _sleep_until_done(self, request: Request) -> None:
-        if self._driver == threading.get_ident():
+        ident = threading.get_ident()
+        if self._driver == ident:
             raise RingreduceError(
                 f"{request.label} on rank {self.group.job_rank} was called from a signal handler that "
                 "interrupted another collective. Set a flag in the handler, and act on it in the main loop."
             )
         with self._progress:
-            self._sleepers += 1
+            interrupted = self._sleepers.get(ident)  # A signal handler may wait inside a wait.
+            self._sleepers[ident] = request
             count_waiting_callers(1)
             try:
                 while not request.done:
                     self._progress.wait()
             finally:
-                self._sleepers -= 1
+                del self._sleepers[ident]
+                if interrupted:
+                    self._sleepers[ident] = interrupted
                 count_waiting_callers(-1)
 
     def _finish(self, requests: Sequence[Request]) -> None:
@@ -182,14 +203,14 @@ class Coordinator:
         mark_background_thread()
         fruitless = 0
         while self._failure is None:
-            if not self._closing and not self._rounds.under_way:
+            if not self._closing and not self.rounds.under_way:
                 pause = _PAUSES[min(fruitless, len(_PAUSES) - 1)] if self._unfinished else None
                 with contextlib.suppress(queue.Empty):
                     self._bell.get(timeout=pause)
                     self._rung = False
                     fruitless = 0
             with self._driving:
-                spent = fruitless > 0 and not self._rounds.under_way and not self._rounds.inbox
+                spent = fruitless > 0 and not self.rounds.under_way and not self.rounds.inbox
                 spent = spent or not self.group.connected
                 if self._closing and (self._abandoned or spent or not self._unfinished):
                     self._shut_down()
@@ -204,7 +225,7 @@ class Coordinator:
                 if self._driver is None:  # It may block, so it is left to the thread.
                     self._connect(patience)
                 return None
-            return self._rounds.advance(patience)
+            return self.rounds.advance(patience)
         except PeerLeft as left:
             self._peer_left(left.args[0])
         except BaseException as error:
@@ -224,6 +245,7 @@ class Coordinator:
         )
 
     def _peer_left(self, rank: int) -> None:
+        self._departed = rank
         self._fail(
             rank,
             lambda label: PeerLeftError(
@@ -255,6 +277,8 @@ class Coordinator:
     def _fail_unfinished(self) -> None:
         assert self._failure is not None
         requests = list(self._unfinished)
+        if requests and self._departed is not None:
+            self.stranded = self._departed, Pending(requests[-1].label, requests[-1].call_site)
         for request in requests:
             request.error = self._failure(request.label)
         self._finish(requests)

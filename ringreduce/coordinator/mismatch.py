@@ -42,10 +42,10 @@ def explain(name: str | None, accounts: Mapping[int, Account], joined: set[int])
     subject += "" if name is None else f" {name!r}"
 
     if aspect := _find_difference(signatures):
-        rows = _table(accounts, aspect.show)
+        rows = table(accounts, aspect.show)
         return "\n".join([f"{subject}: the ranks disagree on {aspect.words}.", *rows, aspect.cure])
     if joined and not signatures[0].joinable:
-        rows = _table(accounts, lambda signature: signature.collective)
+        rows = table(accounts, lambda signature: signature.collective)
         cure = (
             "Only allreduce and barrier can run without them. Call it before join() or after, on every rank."
         )
@@ -107,7 +107,7 @@ def _tensor_at(index: int, with_device: bool) -> Callable[[Signature], str]:
     return show
 
 
-def _table(accounts: Mapping[int, Account], show: Callable[[Signature], str]) -> list[str]:
+def table(accounts: Mapping[int, Account], show: Callable[[Signature], str]) -> list[str]:
     alike: dict[tuple[str, str], list[int]] = {}
     for rank, account in accounts.items():
         alike.setdefault((show(account.signature), account.call_site), []).append(rank)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ class Request:
     name: str | None = None
     flight: Flight | None = None  # Only with CUDA tensors.
     done = False  # With CUDA tensors, this means that the work is queued on the GPU.
+    polled_at = -math.inf  # When poll() last found it unfinished.
     short_handed = False  # It ran while some ranks had joined.
     error: BaseException | None = None
     result: Any = None

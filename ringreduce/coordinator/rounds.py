@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ringreduce.coordinator import mismatch, observer
 from ringreduce.coordinator.fusion import fuse
+from ringreduce.coordinator.lines import Lines, unmark
 from ringreduce.coordinator.negotiation import Match, Negotiation
 from ringreduce.coordinator.request import Join, Request
 from ringreduce.coordinator.signature import Signature
@@ -23,6 +24,9 @@ class Rounds:
 
     def __init__(self, group: Group, settings: Settings, finish: Callable[[Sequence[Request]], None]) -> None:
         self.inbox: deque[Request] = deque()
+        self.fruitful = 0  # How many rounds have matched something. At rest, all ranks have the same.
+        self.transferring = False
+        self._lines = Lines()
         self._group = group
         self._fusion_threshold = settings.fusion_threshold
         self._finish = finish
@@ -46,6 +50,8 @@ class Rounds:
                 if isinstance(request, Join):
                     self._join = request
                     negotiation.join()
+                elif request.name is None and request.signature.op and self._lines.comparing:
+                    negotiation.add(None, self._lines.mark(request), request)
                 else:
                     negotiation.add(request.name, request.signature.encoded, request)
             vote = negotiation.vote()
@@ -62,7 +68,11 @@ class Rounds:
         self._number += 1
         if (timeline := observer.current) is not None:
             timeline.round_ended(self._group, self._number, len(matches))
-        self._run(matches)
+        if matches:
+            self.transferring = True
+            self.fruitful += 1
+            self._run(matches)
+            self.transferring = False
         if self._join and negotiation.last_to_join is not None:
             join, self._join = self._join, None
             join.result = self._group.ranks[negotiation.last_to_join]
@@ -73,7 +83,7 @@ class Rounds:
         agreed = []
         for signature, request in matches:
             if signature == CONFLICT or self._negotiation.joined:
-                request = self._settle(signature, request)
+                request = self._settle(unmark(signature), request)
             if request is not None:
                 agreed.append(request)
         for batch in [agreed] if len(agreed) == 1 else fuse(agreed, self._fusion_threshold):
@@ -107,6 +117,8 @@ class Rounds:
                     request.error = MismatchError(text)
                     self._finish([request])
                 return None
+            if request is not None and request.name is None:
+                self._lines.compare(accounts, self._group.job_rank)
             signature = replace(accounts[min(accounts)].signature, fusable=False)
         if request is None:
             assert self._join is not None

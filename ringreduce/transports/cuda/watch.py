@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ringreduce.errors import RingreduceError
+from ringreduce.settings import Settings
 
 if TYPE_CHECKING:
     from ringreduce.transports.cuda.flight import Flight
@@ -20,8 +21,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Every rank has asked for the operation by then, but each GPU must first finish what was queued before it.
-DEADLINE_SECONDS = 600.0
+DEADLINE_SECONDS = Settings.stall_shutdown_time_seconds
 _POLL_SECONDS = 0.1
+
+
+def set_deadline(seconds: float) -> None:
+    """Work that stalls on the GPU gets as long as a rank that does not come."""
+    global DEADLINE_SECONDS
+    DEADLINE_SECONDS = seconds
 
 
 class Launch:
@@ -102,7 +109,9 @@ class Watch:
             for communicator in self._communicators if self._failure is None else ():
                 communicator.check_async_error()
             if time.monotonic() - self._since > DEADLINE_SECONDS:
-                self.abort(f"NCCL has not finished it in {DEADLINE_SECONDS:g} s")
+                self.abort(
+                    f"NCCL has not finished it in {DEADLINE_SECONDS:g} s (--stall-check-shutdown-time-seconds)"
+                )
 
     def _forget_finished(self) -> None:
         while self.launches and (end := self.launches[0].end) and end.event.done:

@@ -1,0 +1,188 @@
+"""The watchdog's words. Each report has the cause first, then the ranks in groups, then the cure."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from ringreduce.errors import name_ranks
+from ringreduce.watchdog.analysis import Survey
+from ringreduce.watchdog.plan import Plan
+from ringreduce.watchdog.records import Record
+
+_MOST_ROWS = 16
+_MOST_STACKS = 8
+_MOST_HOSTS = 4
+
+K = TypeVar("K", bound=Hashable)
+
+
+def death(survey: Survey, culprits: Collection[int]) -> str:
+    fates = _grouped(culprits, lambda rank: _fate(survey.records[rank]))
+    causes = [f"{_who(survey, ranks)} {fate}" for fate, ranks in fates.items()]
+    others = [rank for rank in range(len(survey.records)) if rank not in culprits]
+    rows = _wait_rows(survey, others, stranded=True)
+    lines = _capped(causes, _MOST_STACKS)
+    lines += ["The job ends. These ranks were waiting:", *rows] if rows else ["The job ends."]
+    if rows and not any(survey.records[rank].failed for rank in culprits):
+        lines.append(
+            "Every rank must make the same collective calls; one that runs out of data early can call join()."
+        )
+    return _report(lines)
+
+
+def silence(survey: Survey, culprits: Collection[int], seconds: float) -> str:
+    def cause(rank: int) -> str:
+        record = survey.records[rank]
+        if record.unreachable_since is None and not record.lost:
+            return f"frozen for {seconds:g} s: stopped by a signal or a debugger, or starved of memory."
+        return f"unreachable for {seconds:g} s: the link is cut, or the host is down."
+
+    causes = _grouped(sorted(culprits), cause)
+    lines = [f"{_who(survey, ranks)} {_has(ranks)} been {text}" for text, ranks in causes.items()]
+    rows = _wait_rows(survey, [rank for rank, record in enumerate(survey.records) if record.running])
+    lines += ["The job ends. These ranks were waiting:", *rows] if rows else ["The job ends."]
+    return _report([*lines, "To allow longer pauses, raise --silence-seconds; 0 is never."])
+
+
+def deadlock(survey: Survey, caught: Collection[int]) -> str:
+    return _report(
+        [
+            f"deadlock: {name_ranks(caught)} are blocked in operations that can never match. The job ends.",
+            *_wait_rows(survey, sorted(caught), with_missing=True),
+            "Make the same calls, with the same names and process sets, on every rank. Where their order "
+            "differs, start them all with the _async forms before you wait for any.",
+        ]
+    )
+
+
+def stall(
+    survey: Survey, waiting: Sequence[int], culprits: Collection[int], age: float, limit: float, now: float
+) -> str:
+    if any(survey.missing(wait) for rank in waiting for wait in survey.records[rank].waits):
+        cause = f"{_who(survey, culprits)} {_has(culprits)} kept others waiting for {age:.0f} s."
+    else:
+        cause = f"every rank has come, but after {age:.0f} s the data has not arrived. Check the network."
+    flag = "--stall-check-shutdown-time-seconds"
+    if age >= limit:
+        outlook = f"The job ends. If the wait is meant to be this long, raise {flag}; 0 is never."
+    elif limit == math.inf:
+        outlook = "The job goes on."
+    else:
+        outlook = f"The job goes on, and ends if the wait reaches {limit:g} s ({flag})."
+    rows = _wait_rows(survey, waiting, with_missing=True)
+    return _report([cause, *rows, *_states(survey, sorted(culprits), now), outlook])
+
+
+def overview(survey: Survey, now: float) -> str:
+    return _report(["what every rank is doing now.", *_states(survey, range(len(survey.records)), now)])
+
+
+def not_connected(hosts: Sequence[tuple[str, list[int]]], plan: Plan) -> str:
+    ranks = name_ranks(rank for _, ranks in hosts for rank in ranks)
+    return _report(
+        [
+            f"{_hosts(name for name, _ in hosts)} ({ranks}) could not connect to {plan.hosts[0][0]} "
+            f"({', '.join(plan.judge_addresses)}) on TCP port {plan.judge_port} within "
+            f"{plan.timing.connect:g} s. Is there a firewall?",
+            "The job goes on, and each host watches its own ranks. A deadlock or a cut link between hosts "
+            "will show only as a stall. Allow TCP between the job's hosts, on all unprivileged ports.",
+        ]
+    )
+
+
+def _report(lines: Sequence[str]) -> str:
+    """Names and messages are the user's text, and must not steer a terminal."""
+    text = "\n".join(lines)
+    plain = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return f"ringreduce watchdog: {plain}\n"
+
+
+def _grouped(ranks: Iterable[int], key: Callable[[int], K]) -> dict[K, list[int]]:
+    groups: dict[K, list[int]] = {}
+    for rank in ranks:
+        groups.setdefault(key(rank), []).append(rank)
+    return groups
+
+
+def _capped(items: Sequence[str], most: int) -> list[str]:
+    return [*items[:most], f"  and {len(items) - most} more"] if len(items) > most else list(items)
+
+
+def _has(ranks: Collection[int]) -> str:
+    return "has" if len(ranks) == 1 else "have"
+
+
+def _hosts(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - _MOST_HOSTS} more hosts" if len(unique) > _MOST_HOSTS else ""
+    return ", ".join(unique[:_MOST_HOSTS]) + more
+
+
+def _who(survey: Survey, ranks: Collection[int]) -> str:
+    return f"{name_ranks(ranks)} on {_hosts(survey.records[rank].host for rank in sorted(ranks))}"
+
+
+def _fate(record: Record) -> str:
+    if record.raised:
+        summary, _, where = record.raised.rpartition("\n")
+        return f"raised an exception at {where}: {summary}"
+    if record.code is not None and record.code < 0:
+        name = next((each.name for each in signal.Signals if each == -record.code), f"signal {-record.code}")
+        return f"died of {name}."
+    if record.code is not None:
+        return f"exited with status {record.code}."
+    if record.gone:
+        return "vanished: a signal (out of memory?) or os._exit()."
+    return "exited." if record.exiting else "called shutdown()."
+
+
+def _wait_rows(
+    survey: Survey, ranks: Iterable[int], stranded: bool = False, with_missing: bool = False
+) -> list[str]:
+    alike: dict[tuple[str, str, frozenset[int]], dict[int, None]] = {}
+    for rank in ranks:
+        for wait in survey.records[rank].waits if with_missing else survey.waits(rank, stranded):
+            whole_job = [list(each) for each in wait.members] == [[0, len(survey.records)]]
+            among = "" if whole_job or " pair " in wait.group else f" among {wait.group.split(' ', 2)[2]}"
+            missing = survey.missing(wait) if with_missing else frozenset()
+            alike.setdefault((wait.label + among, wait.call_site, missing), {})[rank] = None
+    rows = [
+        (name_ranks(who), what, where, f"waits for {name_ranks(missing)}" if missing else "")
+        for (what, where, missing), who in list(alike.items())[:_MOST_ROWS]
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + ([f"  and {len(alike) - _MOST_ROWS} more"] if len(alike) > _MOST_ROWS else [])
+
+
+def _states(survey: Survey, ranks: Iterable[int], now: float) -> list[str]:
+    """Each rank's stack, with what else is known. The smallest groups come first: they are the odd ones."""
+
+    def state(rank: int) -> str:
+        record, answer = survey.records[rank], survey.answers.get(rank, {})
+        waits = " and ".join(wait.label for wait in survey.waits(rank))
+        if record.unreachable_since is not None:
+            heading = f"unreachable for {now - record.unreachable_since:.0f} s"
+        elif record.silent_since is not None:
+            heading = "frozen: stopped by a signal or a debugger, or starved of memory"
+        elif record.exiting:
+            heading = "finished, and exiting"
+        elif not record.running:
+            heading = "not in touch with the watchdog"
+        elif not answer:
+            heading = "alive, but gave no answer"
+        elif answer.get("holds_gil"):
+            heading = "in a call that holds the GIL"
+        else:
+            heading = f"waiting in {waits}" if waits else "running"
+        return "\n  ".join([heading, *answer.get("stack", ())])
+
+    groups = sorted(_grouped(ranks, state).items(), key=lambda group: len(group[1]))
+    blocks = [f"{_who(survey, who)}: {text}" for text, who in groups]
+    if len(blocks) <= _MOST_STACKS:
+        return blocks
+    rest = [rank for _, who in groups[_MOST_STACKS - 1 : -1] for rank in who]
+    return [*blocks[: _MOST_STACKS - 1], f"{name_ranks(rest)}: elsewhere", blocks[-1]]
