@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ringreduce.collectives.allreduce import AbsentAllreduce
 from ringreduce.coordinator import request
 from ringreduce.coordinator.signature import Signature
-from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.process_sets import ProcessSet, global_process_set, registered
 from ringreduce.transports.cuda.flight import arrive_all
 
-# Front ends add what must precede a join, and what must follow it, given the last rank that joined.
+# Front ends add what must precede a join, and what must follow it, given each set's last rank.
 before_join: list[Callable[[], None]] = []
-after_join: list[Callable[[int], None]] = []
+after_join: list[Callable[[Mapping[ProcessSet, int]], None]] = []
 
 
 class Barrier(request.Request):
@@ -40,15 +40,19 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Wait until every rank has called join(), and return the last one that did.
 
-    Meanwhile this rank takes part in the others' allreduces with values that change nothing.
+    Meanwhile this rank takes part in the allreduces of all its process sets, with values that change nothing.
     An average is still divided by the number of all ranks.
     `device` is this rank's GPU, and is needed only if no collective has used it yet.
     """
+    global_process_set.coordinator()  # Raises before init().
     for prepare in before_join:
         prepare()
-    joining = Join(device)
-    global_process_set.coordinator().run(joining)
-    last: int = joining.result
+    joins = {each: Join(device) for each in registered if each.included()}
+    for process_set, joining in joins.items():
+        process_set.coordinator().submit(joining)
+    for process_set, joining in joins.items():
+        process_set.coordinator().wait(joining)
+    last_ranks: dict[ProcessSet, int] = {each: joining.result for each, joining in joins.items()}
     for react in after_join:
-        react(last)
-    return last
+        react(last_ranks)
+    return last_ranks[global_process_set]

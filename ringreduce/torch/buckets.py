@@ -21,7 +21,6 @@ _BUCKET_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}
 class Bucket:
     def __init__(self, gradients: list[Gradient]) -> None:
         self.gradients = gradients
-        self.policy = gradients[0].policy
         self.arrived: set[Gradient] = set()
         self.launched = False
         self._name = f"gradients from number {gradients[0].number}"
@@ -30,11 +29,16 @@ class Bucket:
         for gradient in gradients:
             gradient.bucket = self
 
+    @property
+    def is_ready(self) -> bool:
+        return not self.launched and len(self.arrived) == len(self.gradients)
+
     def launch(self, gradients: list[Gradient], coordinator: Coordinator, wake: bool) -> None:
         """Start to reduce the `in_flight` tensors of some of its gradients, or of all."""
         self.launched = True
         self._members = gradients
-        self._send(self.policy.compression, coordinator, wake)
+        self._policy = gradients[0].policy
+        self._send(self._policy.compression, coordinator, wake)
 
     @property
     def can_land_for_free(self) -> bool:
@@ -45,7 +49,7 @@ class Bucket:
         """Wait, and return the gradients whose `in_flight` now holds the result; None if they left again."""
         coordinator.wait(self.request)
         if self._compressed:
-            compression = self.policy.compression
+            compression = self._policy.compression
             # Every rank has the same bits, so all decide alike.
             if overflowed(compression, [(packed, ctx) for _, packed, ctx in self._compressed]):
                 self._send(Compressor, coordinator, wake=True)
@@ -61,7 +65,7 @@ class Bucket:
         if self._orders:
             orders = map(self._orders.get, gradients)
             tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
-        policy = self.policy
+        policy = self._policy
         self._compressed = []
         if compression is not Compressor:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]

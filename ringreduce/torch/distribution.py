@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from ringreduce.collectives.objects import allgather_object
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.diagnostics import replicas
-from ringreduce.process_sets import ProcessSet, global_process_set
-from ringreduce.torch import fingerprints
+from ringreduce.process_sets import ProcessSet
+from ringreduce.torch import fingerprints, stepping
 from ringreduce.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from ringreduce.torch.gradient import Policy
 from ringreduce.torch.hooks import Hooks
@@ -40,41 +40,47 @@ class Distribution:
         self.policy = policy
         self.process_set = process_set
         self.hooks: Hooks | None = None  # None where this rank trains alone.
-        self.steps = 0
+        self._steps = self._steps_since_join = 0
+        self._listed: list[torch.Tensor] = []  # In the optimizer's order.
         self.user_synchronized = False
         self._release: Callable[[], object] = lambda: None
         self._before_adasum: list[torch.Tensor] | None = None
         _distributions.add(self)
 
     def refresh(self, dormant: bool = False) -> Hooks | None:
-        """Look afresh at the parameters, and at the job, which may have been started again."""
+        """Look afresh at the parameters, and at the job, which may have been started again.
+
+        A copy stays `dormant`, unknown to the other ranks, until it is trained with.
+        """
         if self.process_set.included() is False:
             return None
         coordinator = self.process_set.coordinator()
         if coordinator.group.size == 1 and runtime.current_job().settings.gpu_transport == "auto":
             return None
-        parameters = [] if self.policy.op == ReduceOp.Adasum else parameters_of(self.optimizer())
-        known = self.policy.parameters
+        listed = parameters_of(self.optimizer())
         if self.hooks is None or self.hooks.reducer.coordinator is not coordinator:
             self._release()
-            self.hooks = _hooks_of(coordinator)
-            self.policy.number = self.policy.cleared_at = self.policy.stepped_after = 0
+            self.hooks, self._listed = _hooks_of(coordinator), []
+            self.policy.number = self.policy.cleared_at = self.policy.stepped_after = self.policy.stake = 0
             self._release = weakref.finalize(self, self.hooks.release, self.policy)
-            self.hooks.watch(self.policy, parameters, dormant)
-        elif len(known) != len(parameters) or any(map(operator.is_not, known, parameters)):
-            self.hooks.watch(self.policy, parameters, dormant)
-        elif not self.policy.number:
+        self.hooks.conclude_failed_pass()
+        if len(listed) != len(self._listed) or any(map(operator.is_not, listed, self._listed)):
+            self._listed = listed
+            watched = [] if self.policy.op == ReduceOp.Adasum else self._in_common_order()
+            self.hooks.watch(self.policy, watched, dormant)
+        elif not self.policy.number and not dormant:
             self.hooks.enrol(self.policy)
         return self.hooks
 
-    def synchronize(self, stepping: bool) -> None:
+    def synchronize(self, at_step: bool) -> None:
         if (hooks := self.refresh()) and self.policy.op != ReduceOp.Adasum:
-            hooks.check_usable()
-            hooks.reducer.synchronize(self.policy, stepping, self.user_synchronized)
+            # GradScaler leaves a fused optimizer its verdict, and the gradients as they are.
+            scaler_looked = getattr(self.optimizer(), "found_inf", None) is not None
+            stepping.synchronize(hooks.reducer, self.policy, at_step, self.user_synchronized, scaler_looked)
 
     def before_zero_grad(self) -> None:
-        if hooks := self.refresh():
-            hooks.reducer.clear(self.policy, stepped=False)
+        if runtime.is_initialized() and (hooks := self.refresh(dormant=not self.policy.number)):
+            stepping.before_zero_grad(hooks.reducer, self.policy)
 
     def before_step(self, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
         """Return the closure to use."""
@@ -82,7 +88,7 @@ class Distribution:
             if self.refresh():
                 self._before_adasum = [each.detach().clone() for each in self._trainable()]
         elif closure is None:
-            self.synchronize(stepping=True)
+            self.synchronize(at_step=True)
         else:
             return lambda: self._reduce_loss(closure())
         return closure
@@ -90,34 +96,47 @@ class Distribution:
     def after_step(self) -> None:
         if self.hooks is None or not self.hooks.reducer.coordinator.open:
             return
-        self.hooks.reducer.clear(self.policy, stepped=True)
+        stepping.after_step(self.hooks.reducer, self.policy)
         if self._before_adasum is not None:
             self._combine_updates(self._before_adasum)
             self._before_adasum = None
-        self.steps += 1
-        if replicas.is_due(self.steps):
-            own = list(fingerprints.of_optimizer(self.optimizer(), self.policy.names))
-            replicas.check(own, self.steps, self.hooks.reducer.coordinator)
+        self._steps += 1
+        self._steps_since_join += 1
+        if replicas.is_due(self._steps_since_join):
+            own = fingerprints.of_optimizer(self.optimizer(), self._in_common_order(), self.policy.names)
+            replicas.check(list(own), self._steps, self.hooks.reducer.coordinator)
 
-    def catch_up(self, last_rank: int) -> None:
+    def catch_up(self, reducer: Reducer, last_rank: int) -> None:
         """Collective, after join(): take over what the last rank did meanwhile."""
-        self.policy.stepped_after = 0
-        broadcast_parameters(parameters_of(self.optimizer()), last_rank)
-        broadcast_optimizer_state(self.optimizer(), last_rank)
-        if self.hooks:
-            self.hooks.reducer.copy_gradients(self.policy, donating=runtime.rank() == last_rank)
+        self._steps_since_join = self.policy.stake = 0
+        broadcast_parameters(self._in_common_order(), last_rank, self.process_set)
+        broadcast_optimizer_state(self.optimizer(), last_rank, process_set=self.process_set)
+        stepping.copy_gradients(reducer, self.policy, donating=runtime.rank() == last_rank)
+
+    def _in_common_order(self) -> list[torch.Tensor]:
+        """By name, since an optimizer built from a set has another order on each rank."""
+        return sorted(self._listed, key=lambda each: self.policy.names.get(id(each), ""))
 
     def _trainable(self) -> list[torch.Tensor]:
-        return [each for each in parameters_of(self.optimizer()) if each.requires_grad]
+        return [each for each in self._in_common_order() if each.requires_grad]
 
     def _reduce_loss(self, loss: Any) -> Any:
-        """So that a line search decides alike on every rank."""
-        self.synchronize(stepping=True)
-        if self.hooks is None or not isinstance(loss, torch.Tensor | float | int):
+        """So that a line search decides alike on every rank, also one that had no data."""
+        self.synchronize(at_step=True)
+        if self.hooks is None:
             return loss
-        own = loss.detach() if isinstance(loss, torch.Tensor) else torch.tensor(loss, dtype=torch.float64)
-        reduced = allreduce(own, name="the closure's loss", op=self.policy.op, process_set=self.process_set)
-        return reduced if isinstance(loss, torch.Tensor) else reduced.item()
+        is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
+        is_number = is_tensor or isinstance(loss, float | int)
+        own = [1, loss.item() if is_tensor else loss] if is_number else [0, 0]
+        anyones, reduced = allreduce(
+            torch.tensor(own, dtype=torch.float64, device="cpu"),
+            name="the closure's loss",
+            op=self.policy.op,
+            process_set=self.process_set,
+        ).tolist()
+        if is_tensor:
+            return loss.new_full(loss.shape, reduced)
+        return reduced if anyones and (is_number or loss is None) else loss
 
     @torch.no_grad()
     def _combine_updates(self, before: list[torch.Tensor]) -> None:
@@ -142,30 +161,26 @@ def _hooks_of(coordinator: Coordinator) -> Hooks:
     return _hooks[coordinator]
 
 
-def _of_all_ranks() -> dict[int, Distribution]:
-    hooks = _hooks.get(global_process_set.coordinator())
-    return {
-        each.policy.number: each
-        for each in _distributions
-        if hooks and each.hooks is hooks and each.policy.number
-    }
+def _enrolled(hooks: Hooks) -> dict[int, Distribution]:
+    return {each.policy.number: each for each in _distributions if each.hooks is hooks and each.policy.number}
 
 
 @control.before_join.append
 def _hand_over_local_gradients() -> None:
-    for _, each in sorted(_of_all_ranks().items()):
-        if each.hooks and not each.hooks.reducer.local.keys().isdisjoint(each.policy.gradients):
-            each.synchronize(stepping=False)
+    for hooks in [hooks for coordinator, hooks in _hooks.items() if coordinator.open]:
+        hooks.conclude_failed_pass()
+        for _, each in sorted(_enrolled(hooks).items()):
+            if not hooks.reducer.local.keys().isdisjoint(each.policy.gradients):
+                each.synchronize(at_step=False)
 
 
 @control.after_join.append
-def _catch_up(last_rank: int) -> None:
-    hooks = _hooks.get(global_process_set.coordinator())
-    if hooks is None:
-        return
-    hooks.reducer.start_afresh()
-    alive = _of_all_ranks()
-    steps = allgather_object({number: each.steps for number, each in alive.items()}, "after join()")
-    for number in sorted(set(alive).intersection(*steps)):  # The garbage collector may be ahead on some.
-        alive[number].steps = steps[last_rank][number]
-        alive[number].catch_up(last_rank)
+def _catch_up(last_ranks: Mapping[ProcessSet, int]) -> None:
+    for process_set, last_rank in last_ranks.items():
+        if hooks := _hooks.get(process_set.coordinator()):
+            alive = _enrolled(hooks)
+            everyones = allgather_object((hooks.reducer.rounds, set(alive)), "after join()", process_set)
+            hooks.reducer.start_afresh(max(rounds for rounds, _ in everyones))
+            # The garbage collector may be ahead on some ranks.
+            for number in sorted(set.intersection(*(numbers for _, numbers in everyones))):
+                alive[number].catch_up(hooks.reducer, last_rank)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -12,22 +12,24 @@ from ringreduce.diagnostics.replicas import Fingerprint
 
 _CURE = (
     "Call broadcast_parameters(model.state_dict(), root_rank=0) and broadcast_optimizer_state(optimizer, "
-    "root_rank=0) after building or loading them, and change parameters alike on every rank."
+    "root_rank=0) after building or loading them. If you do, look for what changes a parameter or its "
+    "reduced gradient on one rank alone: a term added to .grad, Embedding's max_norm, or a "
+    "GradScaler after join()."
 )
 
 
-def of_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> Iterator[Fingerprint]:
+def of_optimizer(
+    optimizer: Optimizer, parameters: Sequence[torch.Tensor], names: Mapping[int, str]
+) -> Iterator[Fingerprint]:
     """Hyper-parameters come first: where they differ, that is why the parameters do."""
     for index, group in enumerate(optimizer.param_groups):
         for key in sorted(group.keys() - {"params"}):
             for value in group[key] if isinstance(group[key], tuple | list) else [group[key]]:
                 if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                     yield replicas.hyper_parameter(f"{key!r} of parameter group {index}", float(value))
-    for index, group in enumerate(optimizer.param_groups):
-        for place, parameter in enumerate(group["params"]):
-            if parameter.is_floating_point() or parameter.is_complex():
-                name = repr(names[id(parameter)]) if id(parameter) in names else f"{place} of group {index}"
-                yield from _of_parameter(f"parameter {name}", parameter.detach())
+    for place, parameter in enumerate(parameters):
+        if parameter.is_floating_point() or parameter.is_complex():
+            yield from _of_parameter(f"parameter {names.get(id(parameter), place)!r}", parameter.detach())
 
 
 def _of_parameter(subject: str, parameter: torch.Tensor) -> Iterator[Fingerprint]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,21 +21,21 @@ def broadcast_parameters(
 ) -> None:
     """Overwrite tensors with the root's: a state_dict(), named_parameters() or parameters()."""
     rank = process_set.coordinator().group.job_rank
-    if isinstance(params, Mapping):
-        named = sorted(params.items(), key=lambda item: str(item[0]))
-    elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | torch.nn.Module):
-        named = [each if isinstance(each, tuple) else (index, each) for index, each in enumerate(params)]
-    else:
+    if not isinstance(params, Iterable) or isinstance(params, torch.Tensor | torch.nn.Module):
         raise ValueError(
             f"broadcast_parameters on rank {rank}: got a {type(params).__name__}. Pass a state_dict()."
         )
+    entries = enumerate(params.items() if isinstance(params, Mapping) else params)
+    pairs = (each if isinstance(each, tuple) else (f"number {index}", each) for index, each in entries)
+    named = sorted(pairs, key=lambda pair: str(pair[0]))
 
     # Tied weights appear under several names. Other entries, such as extra state, cannot be overwritten.
     tensors = {_identity(value): (name, value) for name, value in named if isinstance(value, torch.Tensor)}
     others = {name: value for name, value in named if not isinstance(value, torch.Tensor)}
     try:
+        names = f"names with the digest {zlib.crc32(ascii([name for name, _ in named]).encode()):08x}"
         _broadcast(
-            [value for _, value in tensors.values()], root_rank, process_set, "broadcast_parameters", others
+            [value for _, value in tensors.values()], root_rank, process_set, "broadcast_parameters", names
         )
     except MismatchError as error:
         raise MismatchError(_name_the_difference(dict(tensors.values()), process_set) or str(error)) from None
@@ -65,11 +66,24 @@ def broadcast_optimizer_state(
 
     # Tensors travel apart from the pickle: it would copy them, and name the root's own GPU.
     state = _map_leaves(optimizer.state_dict(), outline) if is_root else None
-    state = broadcast_object(state, root_rank, "broadcast_optimizer_state", process_set)
+    names = _names_by_group(optimizer)
+    state, roots_names = broadcast_object((state, names), root_rank, "broadcast_optimizer_state", process_set)
     state = _map_leaves(state, fill) if not is_root else None
-    _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state", {})
+    _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state")
     if state is not None:
+        for group, own, roots in zip(state["param_groups"], names, roots_names, strict=False):
+            if own != roots and sorted(own) == sorted(roots):  # The same parameters in another order.
+                index_of = dict(zip(roots, group["params"], strict=True))
+                group["params"] = [index_of[name] for name in own]
         optimizer.load_state_dict(state)
+
+
+def _names_by_group(optimizer: Any) -> list[list[str]]:
+    names = optimizer._distribution.policy.names if hasattr(optimizer, "_distribution") else {}
+    return [
+        [names.get(id(each), str(place)) for place, each in enumerate(group["params"])]
+        for group in optimizer.param_groups
+    ]
 
 
 class _Outline(NamedTuple):
@@ -97,10 +111,9 @@ def _identity(tensor: torch.Tensor) -> object:
 
 
 def _broadcast(
-    tensors: list[torch.Tensor], root_rank: int, process_set: ProcessSet, name: str, others: Mapping[Any, Any]
+    tensors: list[torch.Tensor], root_rank: int, process_set: ProcessSet, name: str, purpose: str = ""
 ) -> None:
     coordinator = process_set.coordinator()
-    purpose = f"{len(others)} entries that are not tensors" if others else ""
     request = Broadcast(TENSORS, coordinator.group, tensors, root_rank, in_place=True, purpose=purpose)
     coordinator.run(request, name)
 

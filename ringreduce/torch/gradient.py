@@ -35,8 +35,13 @@ class Policy:
     no_sync: bool = False
     passes: int = 0  # Since the last reduction.
     due: bool | None = None  # Whether to reduce now. None between backward passes.
-    cleared_at: int = 0  # The round of the last step() or zero_grad().
-    stepped_after: int = 0  # How many rounds had run at the last step().
+    partners: set[Policy] = field(default_factory=set)  # Older ones that share parameters with it.
+    cleared_at: int = 0  # How many rounds had run at the last step() or zero_grad().
+    stepped_after: int = 0  # The same for step() alone.
+    stake: int = 0  # The last round since then to which this rank contributed.
+
+    def wants_reduction(self, passes: int) -> bool:
+        return not self.no_sync and passes >= self.passes_per_step
 
 
 class Gradient:
@@ -48,6 +53,8 @@ class Gradient:
         self.hooks: list[RemovableHandle] = []
         self.bucket: Bucket | None = None
         self.was_empty = True  # Before the latest accumulation.
+        self.assigned = False  # The user has set it, at some time.
+        self.sealed = False  # It is local, and remembered as the last backward pass left it.
         self.set_aside: torch.Tensor | None = None
         self.in_flight: torch.Tensor | None = None
         self.reduced_at = 0
@@ -66,21 +73,29 @@ class Gradient:
         self._seen, self._seen_version = weakref.ref(grad), internals.version(grad)
         self._seen_values = _sample(grad).clone() if with_values and not grad.is_sparse else None
 
-    def is_remembered(self, grad: torch.Tensor) -> bool:
-        return self._seen() is grad
+    def tampered_with(self, by_values: bool) -> bool:
+        """Whether the user has changed a local gradient, other than by clearing it."""
+        grad = self.parameter().grad
+        return (
+            self.sealed
+            and grad is not None
+            and self._changed(grad, by_values)
+            and bool(grad.to_dense().any())
+        )
 
-    def changed(self, grad: torch.Tensor) -> bool:
+    def _changed(self, grad: torch.Tensor, by_values: bool = True) -> bool:
         if self._seen() is not grad or internals.version(grad) != self._seen_version:
             return True
-        return self._seen_values is not None and not self._seen_values.allclose(_sample(grad), 0, 0, True)
+        values = self._seen_values if by_values else None
+        return values is not None and not values.allclose(_sample(grad), rtol=0, atol=0, equal_nan=True)
 
     def set_by_user(self, grad: torch.Tensor, policy: Policy, may_reduce_twice: bool) -> bool:
         """Whether `grad`, which no backward pass has added to, is this rank's own contribution."""
+        # Where it might be either kind, averaging it again is harmless.
+        harmless = may_reduce_twice and policy.op == ReduceOp.Average
         if self.reduced_at <= policy.cleared_at:
-            return self.changed(grad)
-        # Changing a reduced gradient, as clipping does, leaves it reduced. A new tensor might be
-        # either kind, and averaging it again is harmless.
-        return self._seen() is not grad and may_reduce_twice and policy.op == ReduceOp.Average
+            return harmless or self._changed(grad)
+        return harmless and self._seen() is not grad  # Clipping in place leaves it reduced.
 
     @staticmethod
     def own_its_memory(parameter: Any) -> None:

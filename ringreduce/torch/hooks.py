@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from functools import partial
@@ -10,15 +11,14 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.errors import RingreduceError
-from ringreduce.torch import internals, roll_call
+from ringreduce.torch import internals
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy
-from ringreduce.torch.reducer import Reducer
-from ringreduce.torch.roll_call import Answer, Roll
+from ringreduce.torch.reducer import Call, Reducer
+from ringreduce.torch.roll_call import Answer
 
-# How long an exception in backward() is held up so that the round can end in good order.
+# How long an exception in backward() is held up so that the round can end at once, and not later.
 _PATIENCE_AFTER_FAILURE = 3.0
 
 
@@ -34,7 +34,7 @@ class Hooks:
         self._accumulated: set[Policy] = set()
         self._put_aside: list[Gradient] = []
         self._deferred: Bucket | None = None
-        self._failure: Exception | None = None
+        self._unconcluded: Call | None = None  # The roll call of a pass that raised.
 
     def watch(self, policy: Policy, parameters: list[torch.Tensor], dormant: bool) -> None:
         """Make these the policy's parameters. Unless it is dormant, every rank must do so."""
@@ -45,6 +45,7 @@ class Hooks:
                 gradient = self._gradients[parameter] = Gradient(parameter, policy)
             if not gradient.owners:
                 self._attach(gradient, parameter)
+            policy.partners.update(gradient.owners)
             gradient.owners.append(policy)
             gradient.policy = policy
             policy.gradients.append(gradient)
@@ -57,24 +58,32 @@ class Hooks:
         policy.number = policy.number or next(self._policy_numbers)
         for gradient in policy.gradients:
             if gradient.number < 0:
-                gradient.number = self.reducer.known
-                self.reducer.by_number[gradient.number] = gradient
-                self.reducer.known += 1
+                self.reducer.enrol(gradient)
 
     def release(self, policy: Policy) -> None:
-        """The garbage collector may call this, so it changes nothing that the ranks have agreed on."""
+        """The garbage collector may call this, so it changes no number and no bucket."""
         for gradient in policy.gradients:
             gradient.owners.remove(policy)
+            for owner in gradient.owners:
+                gradient.policy = owner
+                owner.partners.discard(policy)
             while not gradient.owners and gradient.hooks:
                 gradient.hooks.pop().remove()
-        policy.parameters, policy.gradients = [], []
+        policy.parameters, policy.gradients, policy.partners = [], [], set()
 
-    def check_usable(self) -> None:
-        if self._failure is not None:
-            raise RingreduceError(
-                f"An earlier backward() raised on rank {self.reducer.coordinator.group.job_rank}, and the "
-                "other ranks could not finish that pass without it. Restart the job from a checkpoint."
-            ) from self._failure
+    def conclude_failed_pass(self) -> None:
+        """Finish the round that the other ranks were too slow for when backward() raised."""
+        if self._unconcluded is None:
+            return
+        call, self._unconcluded = self._unconcluded, None
+        gradients = [each for each in self._gradients.values() if each.owners]
+        grads = [each.parameter().grad for each in gradients]
+        cleared = [grad is None or not grad.to_dense().any() for grad in grads]
+        self.reducer.conclude(call)
+        self._restore()
+        for gradient, grad, was_cleared in zip(gradients, grads, cleared, strict=True):
+            if was_cleared:
+                gradient.parameter().grad = None if grad is None else torch.zeros_like(grad)
 
     def _attach(self, gradient: Gradient, parameter: torch.Tensor) -> None:
         if torch.nn.parameter.is_lazy(parameter):
@@ -107,7 +116,10 @@ class Hooks:
         gradient.was_empty = grad is None
         if grad is None:
             if gradient in self.reducer.local:  # The model's zero_grad() has thrown it away.
-                self.reducer.drop_local(policy)
+                local = [each for each in policy.gradients if each in self.reducer.local]
+                self.reducer.drop([each for each in local if each.parameter().grad is None])
+            elif gradient.reduced_at > policy.cleared_at and gradient.set_aside is None:
+                self.reducer.discard(gradient, policy)
         elif policy.due and self._is_reduced(gradient, grad):
             gradient.put_aside(parameter)
             gradient.was_empty = True
@@ -117,7 +129,7 @@ class Hooks:
         grad = parameter.grad
         if grad is None:
             return
-        self.reducer.local[gradient] = None
+        self.reducer.local[gradient], gradient.sealed = None, False
         self._accumulated.add(gradient.policy)
         if grad.is_sparse:
             return
@@ -144,7 +156,13 @@ class Hooks:
             return
         if not policy.number:
             self.enrol(policy)
-        policy.due = not policy.no_sync and policy.passes + 1 >= policy.passes_per_step
+        if self.reducer.local and any(  # Comparing values would make the host wait for a GPU.
+            each.tampered_with(by_values=parameter.is_cpu)
+            for parameter, each in zip(policy.parameters, policy.gradients, strict=True)
+            if each in self.reducer.local
+        ):
+            self.reducer.tampered = True
+        policy.due = any(each.wants_reduction(policy.passes + 1) for each in (policy, *policy.partners))
         # One .grad cannot hold both kinds, so a pass that adds to reduced gradients is reduced too.
         policy.due = policy.due or any(
             parameter.grad is not None and self._is_reduced(gradient, parameter.grad)
@@ -152,60 +170,70 @@ class Hooks:
         )
 
     def _enter(self, *_: Any) -> None:
-        self.check_usable()
+        self.conclude_failed_pass()
         self._backward = internals.current_backward()
         internals.at_end_of_backward(_Ending(self))
 
     def leave(self, failed: bool) -> None:
         node = internals.enclosing_node()
-        if node is not None:  # Re-entrant checkpointing: catch the outer pass at its next node.
-            if not failed:
-                self._enter_before(node.next_functions)
-            return
+        if node is not None and (failed or self._enter_before(node.next_functions)):
+            return  # Re-entrant checkpointing: the outer pass goes on.
         policies, accumulated = self._policies, self._accumulated
         self._backward, self._policies, self._accumulated, self._deferred = None, [], set(), None
         try:
             if any(policy.due for policy in accumulated):
-                call = self._call_briefly if failed else roll_call.call
-                self.reducer.reduce(Answer(in_backward=True, late=failed), call)
+                call = self.reducer.answer(Answer(in_backward=True, late=failed), wake=failed)
+                if failed and not _is_done_soon(call):
+                    self._postpone(call)
+                else:
+                    self.reducer.conclude(call)
             for policy in accumulated:
-                policy.passes += not policy.due
                 if not policy.due:
+                    policy.passes += 1
                     self._seal(policy)
-        except Exception as error:
-            if not failed:
-                raise
-            self._failure = error
         finally:
             for policy in policies:
                 policy.due = None
-            while self._put_aside:
-                self._put_aside.pop().restore()
+            if self._unconcluded is None:
+                self._restore()
+
+    def _restore(self) -> None:
+        while self._put_aside:
+            self._put_aside.pop().restore()
+
+    def _postpone(self, call: Call) -> None:
+        """The user will clear the gradients, and must not touch memory that is in flight."""
+        self._unconcluded = call
+        for gradient in self._gradients.values():
+            held = gradient.set_aside if gradient.in_flight is None else gradient.in_flight
+            if held is not None and gradient not in self.reducer.local:
+                gradient.parameter().grad = held.clone()
 
     def _seal(self, policy: Policy) -> None:
         """So that step() can tell whether the user has changed what is still local."""
         local = [(each, each.parameter().grad) for each in policy.gradients if each in self.reducer.local]
         for index, (gradient, grad) in enumerate(local):
             if grad is not None:
+                gradient.sealed = True
                 gradient.remember(grad, with_values=index in (0, len(local) // 2, len(local) - 1))
 
-    def _enter_before(self, edges: Any) -> None:
+    def _enter_before(self, edges: Any) -> bool:
+        """Catch the outer pass at its next node, if it has one."""
+
         def once(_: Any) -> None:
             for handle in handles:
                 handle.remove()
             self._enter()
 
         handles = [node.register_prehook(once) for node, _ in edges if node is not None]
+        return bool(handles)
 
-    @staticmethod
-    def _call_briefly(own: Answer, coordinator: Coordinator) -> Roll:
-        request = roll_call.start(own, coordinator, wake=True)
-        deadline = time.monotonic() + _PATIENCE_AFTER_FAILURE
-        while not request.done:
-            if time.monotonic() > deadline:
-                raise TimeoutError("the other ranks did not finish their backward pass")
-            time.sleep(0.001)
-        return roll_call.hear(request, coordinator)
+
+def _is_done_soon(call: Call) -> bool:
+    deadline = time.monotonic() + _PATIENCE_AFTER_FAILURE
+    while not call.request.done and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return call.request.done
 
 
 class _Ending:
@@ -220,4 +248,5 @@ class _Ending:
             hooks.leave(failed)
 
     def __del__(self) -> None:
-        self(failed=True)
+        with contextlib.suppress(RingreduceError):  # The pass's own exception is on its way.
+            self(failed=True)

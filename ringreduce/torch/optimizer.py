@@ -37,8 +37,9 @@ def DistributedOptimizer(
 
     Gradients are reduced while backward() runs, and are final when it returns. With
     `backward_passes_per_step=k`, that holds for every k-th pass, and the earlier ones stay local.
-    `named_parameters` serves error messages. `num_groups`, `groups` and `sparse_as_dense` change
-    nothing: gradients always travel in fixed buckets, and sparse ones as their rows.
+    With `named_parameters`, the ranks match parameters by name and not by position.
+    `num_groups`, `groups` and `sparse_as_dense` change nothing: gradients always travel in fixed
+    buckets, and sparse ones as their rows.
     """
     rank = runtime.rank()
     if not isinstance(optimizer, Optimizer):
@@ -76,7 +77,7 @@ class Distributed(Optimizer):
 
     def synchronize(self) -> None:
         """Make the gradients final. Needed only after passes that stayed local, before you change them."""
-        self._distribution.synchronize(stepping=False)
+        self._distribution.synchronize(at_step=False)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -185,7 +186,7 @@ def _names(
         raise ValueError(f"{subject} must hold (name, parameter) pairs. Pass model.named_parameters().")
     if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(f"{subject} repeats {', '.join(repeated[:5])}. Give each model's names a prefix.")
-    names = {id(parameter): name for name, parameter in pairs}
+    names = {id(parameter): str(name) for name, parameter in pairs}
     if missing := sum(id(parameter) not in names for parameter in parameters):
         raise ValueError(
             f"{subject} lacks {missing} of the optimizer's parameters. Name them all, or pass None."

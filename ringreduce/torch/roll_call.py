@@ -16,17 +16,21 @@ from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.errors import MismatchError
 
+NO_STAKE = 1 << 62
+
 
 class Answer(NamedTuple):
     in_backward: int = 0
     in_step: int = 0
     optimizer: int = 0  # The number of the one that is stepping.
     known: int = 0  # How many parameters this rank has wrapped.
+    roster: int = 0  # A digest of their names and shapes.
     offer: int = 0  # A digest of the gradients that it wants reduced; 0 for none.
     unplanned: int = 0  # Some of them are sparse, or in no bucket yet.
     again: int = 0  # A gradient arrived after its bucket had left.
-    discards: int = 0  # How often it has thrown reduced gradients away since its last step.
-    drops: int = 0  # The same for gradients that were still local.
+    discarded: int = 0  # The last round whose result it threw away without a step.
+    stake: int = NO_STAKE  # The last round to which it gave what it is about to step on.
+    drops: int = 0  # How often since its last step it has thrown local gradients away.
     tampered: int = 0  # Its rank plus one, if it changed gradients that were not yet reduced.
     late: int = 0  # It did what follows backward, such as clipping, before the gradients were complete.
     donor: int = 0  # Least on the rank that has gone longest without being late.
@@ -44,17 +48,23 @@ class Roll(NamedTuple):
                 f"{self.most.known} parameters; rank {rank} has {known}. Build the same model and wrap "
                 "the same optimizers, in the same order, on every rank."
             )
+        if self.most.roster != self.least.roster:
+            raise MismatchError(
+                f"DistributedOptimizer: the ranks' parameters differ in name, shape or order (seen on rank "
+                f"{rank}). Build the same model on every rank. If the order may differ, as it does after "
+                "set(parameters), pass named_parameters."
+            )
 
     def disagreement(self, rank: int) -> str | None:
         """Why the step that some ranks are about to take has no right answer."""
         most, least, _ = self
         if most.tampered:
             return (
-                f"step(): rank {most.tampered - 1} changed its gradients before they were reduced, by "
-                "clipping or unscaling them for example. After no_sync(), or fewer passes than "
+                f"DistributedOptimizer: rank {most.tampered - 1} changed its gradients before they were "
+                "reduced, by clipping or unscaling them for example. After no_sync(), or fewer passes than "
                 "backward_passes_per_step, call optimizer.synchronize() before you change them."
             )
-        skipped = most.optimizer != least.optimizer if least.in_step else most.discards != least.discards
+        skipped = least.stake <= most.discarded or (least.in_step and most.optimizer != least.optimizer)
         if most.in_step and (skipped or most.drops != least.drops):
             return (
                 f"step(): some ranks skipped an optimizer's step that others took (seen on rank {rank}). "
@@ -62,10 +72,6 @@ class Roll(NamedTuple):
                 "gradients, and allreduce a loss before you branch on it."
             )
         return None
-
-
-def call(own: Answer, coordinator: Coordinator) -> Roll:
-    return hear(start(own, coordinator, wake=False), coordinator)
 
 
 def start(own: Answer, coordinator: Coordinator, wake: bool) -> Allreduce:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ringreduce.collectives.framework import Description, unsupported_dtype
 from ringreduce.coordinator.request import look_past
@@ -30,6 +31,8 @@ class Tensors:
             raise TypeError(
                 f"its layout is {tensor.layout}. Pass tensor.to_dense(), or use sparse_allreduce_async()."
             )
+        if writable:  # Autograd must notice if it still needs the old values.
+            increment_version(tensor)
         if not tensor.is_contiguous() or tensor.is_neg() or (name[0] == "c" and tensor.is_conj()):
             tensor = _dense_copy(tensor, writable)
         address = tensor.data_ptr()

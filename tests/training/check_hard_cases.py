@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import time
 
 import pytest
 import torch
@@ -36,9 +37,12 @@ def test_grad_scaler_with_an_overflow_on_one_rank():
     compare(loop)
 
 
-def test_unscaling_gradients_that_are_still_local_raises():
+@pytest.mark.parametrize("fused", [False, True])
+def test_unscaling_gradients_that_are_still_local_raises(fused):
     model = Ranks().model()
-    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), backward_passes_per_step=2)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), fused=fused), backward_passes_per_step=2
+    )
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(error_of(model, 0)(hvd.rank())).backward()
     with pytest.raises(RuntimeError, match=r"synchronize\(\)"):
@@ -46,12 +50,13 @@ def test_unscaling_gradients_that_are_still_local_raises():
 
 
 @pytest.mark.parametrize("passes", [1, 2])
-def test_a_step_skipped_on_one_rank_raises(passes):
+@pytest.mark.parametrize("cleared_by", ["optimizer", "model"])
+def test_a_step_skipped_on_one_rank_raises(passes, cleared_by):
     model = Ranks().model()
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), backward_passes_per_step=passes)
     with pytest.raises(RuntimeError, match="some ranks skipped"):
         for step in range(2):
-            optimizer.zero_grad()
+            (optimizer if cleared_by == "optimizer" else model).zero_grad()
             error_of(model, step)(hvd.rank()).backward()
             if (hvd.rank(), step) != (1, 0):
                 optimizer.step()
@@ -251,13 +256,18 @@ def failing(model, step, on_ranks):
 
 
 @pytest.mark.parametrize("cleared_by", ["optimizer", "model"])
-def test_a_backward_that_raises_everywhere(cleared_by):
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("patience", [0, 3])
+def test_a_backward_that_raises_everywhere(cleared_by, to_none, patience, monkeypatch):
+    monkeypatch.setattr("ringreduce.torch.hooks._PATIENCE_AFTER_FAILURE", patience)
+
     def body(world, model, optimizer, step):
         if step % 2:
             world.backward(error_of(model, step, 1))
+            time.sleep(0.02 * (hvd.rank() == 2))
             with pytest.raises(ZeroDivisionError):
                 world.backward(failing(model, step, range(hvd.size())))
-            (optimizer if cleared_by == "optimizer" else model).zero_grad()
+            (optimizer if cleared_by == "optimizer" else model).zero_grad(set_to_none=to_none)
         world.backward(error_of(model, step))
 
     compare(training(body))
