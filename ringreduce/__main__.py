@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,10 +53,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
     try:
-        return int(options.run(options))
+        status: int = options.run(options)
+        sys.stdout.flush()
+        return status
     except (RingreduceError, ValueError) as error:  # The second is a bad setting.
         print(f"ringreduce: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As after `| head`. Python would otherwise complain once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     except KeyboardInterrupt:
         return 130
 

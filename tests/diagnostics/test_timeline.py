@@ -44,7 +44,8 @@ def test_every_operation_of_every_rank_is_there(everything):
     for rank in (1, 2):
         assert set(names(events, rank)) == common | {"broadcast apart", "allreduce without 0"}
     ids = {(event["name"], event["args"]["id"]) for event in events if event.get("cat") == "tensor"}
-    assert len(ids) == len(common) + 2, "an operation has one id on all ranks"
+    in_all = sorted(name for name, key in ids if key.startswith("all/"))
+    assert in_all == sorted({*common, "allreduce without 0"}), "an operation has one id on all ranks"
     assert max(event["args"]["fused"] for event in slices(events, "tensor", 0)) > 1
     assert [event["args"]["error"] for event in slices(events, "failed", 2)] == ["MismatchError"]
     assert slices(events, "round", 1) and "allreduce large" in names(events, 1, "blocked")

@@ -189,7 +189,9 @@ class Examination:
         ranks = sum(len(host.ranks) for host in self._hosts)
         if self._launcher is None:
             yield finding.fine("launcher", "none; to examine a cluster: ringrun -H HOSTS ringreduce doctor")
-        elif ranks:
+        elif not ranks:
+            yield finding.fine("launcher", self._launcher.name)
+        else:
             from mpi4py import MPI
 
             vendor, version = MPI.get_vendor()

@@ -23,7 +23,7 @@ class Finding:
     topic: str
     text: str
     cure: str = ""
-    hosts: tuple[str, ...] = ()  # None, if it is about the job.
+    hosts: tuple[str, ...] = ()  # Empty if it is about the job.
 
 
 def fine(topic: str, text: str) -> Finding:

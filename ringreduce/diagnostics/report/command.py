@@ -16,12 +16,11 @@ def run(trace: Path, output: Path | None) -> int:
     output = output or trace.with_name(f"{trace.name.removesuffix('.json')}.html")
     if output.exists() and output.samefile(trace):
         raise RingreduceError(f"the page would replace the trace {trace}. Give --output another file.")
-    print(*summary.text(), sep="\n")
     try:
         output.write_text(page.render(summary, trace.name), encoding="utf-8")
     except OSError as error:
         raise RingreduceError(
             f"cannot write {output}: {error.strerror}. Give --output another file."
         ) from None
-    print(f"\nThe plots are in {output}")
+    print(*summary.text(), "", f"The plots are in {output}", sep="\n")
     return 0

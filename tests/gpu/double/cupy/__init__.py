@@ -27,6 +27,16 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def T(self):
         return ndarray(self._values.T, self._owner)
 
+    def __len__(self):
+        return len(self._values)
+
+    def view(self, dtype):
+        return ndarray(self._values.view(dtype), self._owner)
+
+    def reshape(self, *shape):
+        source = self if self.flags.c_contiguous else self.copy()
+        return ndarray(source._values.reshape(*shape), source._owner)
+
     def __getitem__(self, key):
         return ndarray(self._values[key], self._owner)
 
@@ -77,8 +87,8 @@ def asarray(values):
 
 def _at_once(function):
     def on_host(value):
-        if isinstance(value, tuple):
-            return tuple(map(on_host, value))
+        if isinstance(value, (tuple, list)):
+            return type(value)(map(on_host, value))
         return value.get() if isinstance(value, ndarray) else value
 
     def call(*arguments, **options):
@@ -89,6 +99,7 @@ def _at_once(function):
 
 
 clip, divmod, stack, tile = map(_at_once, (np.clip, np.divmod, np.stack, np.tile))
+concatenate, einsum, where = map(_at_once, (np.concatenate, np.einsum, np.where))
 
 
 class RawModule:
