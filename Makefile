@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
+NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/tensorflow/*)
 FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp)
 WHEELS ?= build/wheels
+TENSORFLOWS ?= 2.16 2.21
 
-.PHONY: demo test test-gpu test-slurm stress stress-elastic sanitize lint format bench bench-cluster
+.PHONY: demo test test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -26,6 +27,19 @@ test-gpu:
 
 test-slurm: $(VENV)/installed
 	$(BIN)/python -m pytest -m slurm
+
+# One wheel, installed beside each older TensorFlow.
+test-tensorflow-versions: $(VENV)/installed
+	rm -rf build/one-wheel
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/one-wheel .
+	set -e; for version in $(TENSORFLOWS); do \
+	  place=$(CURDIR)/build/tensorflow-$$version; \
+	  test -x $$place/bin/python || $(BIN)/python -m venv $$place; \
+	  $$place/bin/pip install --quiet "tensorflow-cpu==$$version.*" pytest scikit-learn build/one-wheel/*.whl; \
+	  $$place/bin/pip install --quiet --force-reinstall --no-deps build/one-wheel/*.whl; \
+	  rm -rf $$place/checks; mkdir $$place/checks; cp -r examples pyproject.toml tests $$place/checks; \
+	  (cd $$place/checks; ../bin/python -m pytest tests/tensorflow tests/keras -k 'not jax and not torch' $(ARGS)); \
+	done
 
 stress: $(VENV)/installed
 	$(BIN)/python -m tests.stress $(ARGS)

@@ -1,4 +1,4 @@
-"""Builds csrc/ into ringreduce._native, which links no MPI, CUDA or framework."""
+"""Builds csrc/ into two extensions, which link no MPI, CUDA or framework."""
 
 from pathlib import Path
 
@@ -7,25 +7,31 @@ from setuptools import Extension, setup
 
 NANOBIND = Path(nanobind.source_dir()).parent
 
+
+def extension(name: str, folder: str) -> Extension:
+    return Extension(
+        name,
+        sources=sorted({"csrc/nanobind.cpp", *map(str, Path(folder).glob("*.cpp"))}),
+        depends=sorted(map(str, Path(folder).glob("*.h"))),
+        include_dirs=[str(NANOBIND / part) for part in ("include", "src", "ext/robin_map/include")],
+        libraries=["dl"],
+        extra_compile_args=[
+            "-std=c++17",
+            "-O3",
+            "-g0",
+            "-fvisibility=hidden",
+            "-fno-strict-aliasing",
+            # Fused multiply-adds would round differently from one instruction set to the next.
+            "-ffp-contract=off",
+            # Lets loops with comparisons vectorise; results are unchanged.
+            "-fno-trapping-math",
+        ],
+    )
+
+
 setup(
     ext_modules=[
-        Extension(
-            "ringreduce._native",
-            sources=sorted(map(str, Path("csrc").glob("*.cpp"))),
-            depends=sorted(map(str, Path("csrc").glob("*.h"))),
-            include_dirs=[str(NANOBIND / part) for part in ("include", "src", "ext/robin_map/include")],
-            libraries=["dl"],
-            extra_compile_args=[
-                "-std=c++17",
-                "-O3",
-                "-g0",
-                "-fvisibility=hidden",
-                "-fno-strict-aliasing",
-                # Fused multiply-adds would round differently from one instruction set to the next.
-                "-ffp-contract=off",
-                # Lets loops with comparisons vectorise; results are unchanged.
-                "-fno-trapping-math",
-            ],
-        )
+        extension("ringreduce._native", "csrc"),
+        extension("ringreduce.tensorflow._kernels", "csrc/tensorflow"),
     ]
 )

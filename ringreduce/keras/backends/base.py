@@ -1,0 +1,108 @@
+"""All that reducing gradients needs to know about a framework."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+
+from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives.compression import Compressor
+from ringreduce.collectives.framework import Framework
+from ringreduce.process_sets import ProcessSet
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Reduction(NamedTuple):
+    process_set: ProcessSet
+    op: int
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+    def run(self, framework: Framework, tensors: Sequence[Any], name: str, purpose: str = "") -> list[Any]:
+        """At once, on tensors that have values."""
+        coordinator = self.process_set.coordinator()
+        factors = self.prescale, self.postscale
+        request = Allreduce(framework, coordinator.group, tensors, self.op, *factors, purpose=purpose)
+        coordinator.run(request, name)
+        return request.result
+
+
+class Backend(abc.ABC):
+    """The defaults suit a framework whose gradients come all at once, and are reduced as dense tensors."""
+
+    bucket_bytes: int | None = None  # None for a single bucket.
+
+    @property
+    @abc.abstractmethod
+    def collectives(self) -> Any:
+        """The front end for its tensors."""
+
+    @abc.abstractmethod
+    def is_eager(self) -> bool:
+        """Whether Python runs on every step, so that the ranks can compare what it sees."""
+
+    @abc.abstractmethod
+    def allreduce(self, tensors: Sequence[Any], how: Reduction, name: str, purpose: str = "") -> list[Any]:
+        """Only gradients have a purpose."""
+
+    @abc.abstractmethod
+    def cond(
+        self, conditions: Sequence[Any], if_any: Callable[[], Any], otherwise: Callable[[], Any]
+    ) -> Any: ...
+
+    @abc.abstractmethod
+    def dense(self, gradient: Any) -> Any: ...
+
+    def as_written(self, function: F) -> F:
+        return function
+
+    def unwrap(self, variable: Any) -> Any:
+        """The object that stands for a variable."""
+        return variable
+
+    def size_in_bytes(self, variable: Any) -> int:
+        return 0
+
+    def share(self, gradient: Any, process_set: ProcessSet) -> Any:
+        """Divided by the number of ranks."""
+        return self.dense(gradient) / process_set.size()
+
+    def zeros(self, variable: Any, sparse: bool) -> Any:
+        return keras.ops.zeros(variable.shape, variable.dtype)
+
+    def is_sparse(self, gradient: Any) -> bool:
+        """Whether `allreduce_sparse` takes it."""
+        return False
+
+    def allreduce_sparse(self, gradient: Any, how: Reduction, name: str) -> Any:
+        return self.allreduce([self.dense(gradient)], how, name)[0]
+
+    def was_reduced(self, gradient: Any, variable: Any, process_set: ProcessSet) -> bool | None:
+        """None if it may have been made from a gradient that was. Then `differ` decides."""
+        return False
+
+    def differ(self, gradients: Sequence[Any], process_set: ProcessSet) -> Any:
+        """Collective. Whether the ranks have different values."""
+        return True
+
+    def compressed(
+        self,
+        reduce: Callable[[Sequence[Any]], list[Any]],
+        tensors: Sequence[Any],
+        compression: Any,
+        anywhere: Callable[[list[Any]], list[Any]] = list,
+    ) -> list[Any]:
+        """Reduce compressed tensors, and the original ones if those overflow."""
+        if compression is Compressor or not tensors:
+            return reduce(tensors)
+        packed, contexts = zip(*map(compression.compress, tensors), strict=True)
+        reduced = list(zip(reduce(packed), contexts, strict=True))
+        results = [compression.decompress(*each) for each in reduced]
+        overflowed = getattr(compression, "overflowed", Compressor.overflowed)
+        if overflows := [flag for each in reduced if (flag := overflowed(*each)) is not False]:
+            results = list(self.cond(anywhere(overflows), lambda: reduce(tensors), lambda: results))
+        return results

@@ -1,0 +1,48 @@
+"""Making the ranks' Keras variables alike, and noticing when they are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from ringreduce.collectives.arrays import ARRAYS
+from ringreduce.collectives.broadcast import Broadcast
+from ringreduce.diagnostics import replicas
+from ringreduce.keras import backends
+from ringreduce.process_sets import ProcessSet
+
+_CURE = (
+    "Pass BroadcastGlobalVariablesCallback(0) to fit(), and compile with a DistributedOptimizer. A saved "
+    "model keeps the latter only through ringreduce.keras.load_model()."
+)
+
+
+def without(variables: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    unwrap = backends.current().unwrap
+    unwanted = {id(unwrap(each)) for each in others}
+    return [each for each in variables if id(unwrap(each)) not in unwanted]
+
+
+def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    coordinator = process_set.coordinator()
+    values = list(map(keras.ops.convert_to_numpy, variables))
+    request = Broadcast(ARRAYS, coordinator.group, values, root_rank)
+    coordinator.run(request, "Keras variables")
+    if coordinator.group.job_rank != root_rank:
+        for variable, value in zip(variables, request.result, strict=True):
+            variable.assign(value)
+
+
+def fingerprints(variables: Sequence[Any], optimizer: Any) -> Iterator[replicas.Fingerprint]:
+    if isinstance(optimizer, keras.Optimizer):
+        yield replicas.hyper_parameter(
+            "learning_rate", float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+        )
+    for variable in variables:
+        flat = keras.ops.convert_to_numpy(variable).reshape(-1)
+        samples = flat[:: len(flat) // replicas.SAMPLES + 1].astype(np.float64)
+        epsilon = 2**-7 if variable.dtype.endswith("16") else 2**-23
+        yield replicas.Fingerprint(f"variable {variable.path!r}", samples, replicas.tolerance(epsilon), _CURE)

@@ -1,0 +1,157 @@
+"""What reducing gradients needs from TensorFlow."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import keras
+import tensorflow as tf
+
+from ringreduce import runtime
+from ringreduce.collectives.ops import ReduceOp
+from ringreduce.diagnostics.replicas import SAMPLES
+from ringreduce.keras.backends.base import Backend, F, Reduction
+from ringreduce.keras.reducer import Reducer
+from ringreduce.process_sets import ProcessSet
+from ringreduce.tensorflow import internals
+from ringreduce.tensorflow.peers import Peers
+from ringreduce.tensorflow.spec import number_of
+
+_CHECKED_VARIABLES = 4  # They are sampled on every step, because a branch in the graph costs more.
+_ROUNDING = 1e-4
+
+
+class _Mark(NamedTuple):
+    """Left on a variable whose gradient a distributed tape has computed."""
+
+    gradient: weakref.ref[Any]
+    process_set: ProcessSet
+    eager: bool
+    local: bool
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A copy of the variable has no mark.
+
+
+class TensorFlow(Backend):
+    # An op costs about 0.1 ms. A small bucket starts sooner, and on the CPU is still in cache.
+    bucket_bytes = 4 << 20
+
+    @property
+    def collectives(self) -> Any:
+        return importlib.import_module("ringreduce.tensorflow.mpi_ops")
+
+    def as_written(self, function: F) -> F:
+        """Keeps AutoGraph from rewriting the function, and all that it calls."""
+        return cast(F, tf.autograph.experimental.do_not_convert(function))
+
+    def is_eager(self) -> bool:
+        return bool(tf.executing_eagerly())
+
+    def allreduce(self, tensors: Sequence[Any], how: Reduction, name: str, purpose: str = "") -> list[Any]:
+        peers = Peers(number_of(how.process_set), name, overlap=bool(purpose))
+        return peers.allreduce(tensors, how.op, how.prescale, how.postscale, purpose)
+
+    def cond(self, conditions: Sequence[Any], if_any: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return tf.compat.v1.cond(tf.reduce_any(conditions), if_any, otherwise, strict=True)
+
+    def unwrap(self, variable: Any) -> Any:
+        return variable.value if isinstance(variable, keras.Variable) else variable
+
+    def size_in_bytes(self, variable: Any) -> int:
+        return int((variable.shape.num_elements() or 0) * variable.dtype.size)
+
+    def share(self, gradient: Any, process_set: ProcessSet) -> Any:
+        size = tf.cast(Peers(number_of(process_set)).number("query", "size"), gradient.dtype)
+        if self.is_sparse(gradient):
+            return tf.IndexedSlices(gradient.values / size, gradient.indices, gradient.dense_shape)
+        return gradient / size
+
+    def is_sparse(self, gradient: Any) -> bool:
+        return isinstance(gradient, tf.IndexedSlices)
+
+    def dense(self, gradient: Any) -> Any:
+        return tf.convert_to_tensor(gradient)
+
+    def zeros(self, variable: Any, sparse: bool) -> Any:
+        if not sparse:
+            return tf.zeros_like(variable)
+        rows = tf.zeros([0, *variable.shape[1:]], variable.dtype)
+        return tf.IndexedSlices(rows, tf.zeros([0], tf.int64), tf.shape(variable, tf.int64))
+
+    def allreduce_sparse(self, gradient: Any, how: Reduction, name: str) -> Any:
+        return allreduce_slices(Peers(number_of(how.process_set), name), gradient, how.op)
+
+    def mark_reduced(self, gradients: Sequence[Any], variables: Sequence[Any], reducer: Reducer) -> None:
+        """For an optimizer that gets these gradients, or others made from them."""
+        eager, shared = self.is_eager(), set(map(id, reducer.shared(variables)))
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None and isinstance(variable, tf.Variable):
+                variable.ringreduce_reduced = _Mark(
+                    weakref.ref(gradient), reducer.process_set, eager, id(variable) not in shared
+                )
+
+    def was_reduced(self, gradient: Any, variable: Any, process_set: ProcessSet) -> bool | None:
+        mark: _Mark | None = getattr(variable, "ringreduce_reduced", None)
+        if mark is None or mark.process_set is not process_set:
+            return False
+        if mark.eager and self.is_eager():  # A mark made in a graph stands for every run of the graph.
+            del variable.ringreduce_reduced
+        return True if mark.local or mark.gradient() is gradient else None
+
+    def differ(self, gradients: Sequence[Any], process_set: ProcessSet) -> Any:
+        sums, sizes = [], []
+        for gradient in gradients:
+            flat = tf.cast(
+                tf.reshape(gradient.values if self.is_sparse(gradient) else gradient, [-1]), "float32"
+            )
+            weights = tf.cast(tf.range(tf.size(flat)) % 61 + 3, "float32") / 32  # So that order matters.
+            sums.append(tf.reduce_sum(flat * weights))
+            sizes.append(tf.reduce_sum(tf.abs(flat)))
+        own = tf.stack([sums, sizes])
+        most, negated_least = self.allreduce(
+            [own, -own], Reduction(process_set, ReduceOp.Max), "gradients alike"
+        )
+        return tf.logical_not(tf.reduce_all(most + negated_least <= _ROUNDING * most[1]))
+
+    def check_replicas(self, variables: Sequence[Any], process_set: ProcessSet) -> None:
+        """Count a step and, now and then, compare some of the variables."""
+        if not internals.keeps_program_order() or not runtime.current_job().settings.check_replicas:
+            return
+        floats = [v for v in variables if isinstance(v, tf.Variable) and v.dtype.is_floating]
+        floats = [variable for variable in floats if variable.shape.num_elements()]
+        # An odd step meets kernels and biases alike.
+        chosen = floats[:: len(floats) // _CHECKED_VARIABLES | 1][:_CHECKED_VARIABLES]
+        if not chosen:
+            return
+        samples, about = [], []
+        for variable in chosen:
+            flat = tf.reshape(variable, [-1])[:: variable.shape.num_elements() // SAMPLES + 1]
+            samples.append(tf.cast(flat, tf.float32))
+            about += [variable.name, flat.shape[0], 2**-7 if variable.dtype.size == 2 else 2**-23]
+        values = tf.stop_gradient(tf.concat(samples, 0))
+        Peers(number_of(process_set)).number("check", id(chosen[0]), *about, inputs=[values])
+
+
+def allreduce_slices(peers: Peers, slices: Any, op: int) -> Any:
+    """Every rank's rows, not coalesced."""
+    if op not in (ReduceOp.Average, ReduceOp.Sum):
+        raise NotImplementedError(
+            "IndexedSlices can only be summed or averaged. Pass tf.convert_to_tensor(slices), or "
+            "sparse_as_dense=True."
+        )
+    if peers.compiled:  # XLA cannot gather a number of rows that differs between the ranks.
+        (total,) = peers.allreduce([slices], op, 1, 1)
+        return tf.IndexedSlices(total, tf.range(tf.shape(total)[0]), slices.dense_shape)
+    values, indices = peers.allgather([slices.values, tf.cast(slices.indices, tf.int64)])
+    if op == ReduceOp.Average:
+        size = tf.cast(peers.number("query", "size"), values.dtype)
+        values = tf.truncatediv(values, size) if values.dtype.is_integer else values / size
+    return tf.IndexedSlices(values, tf.cast(indices, slices.indices.dtype), slices.dense_shape)
+
+
+TENSORFLOW = TensorFlow()
+as_written = TENSORFLOW.as_written

@@ -1,0 +1,59 @@
+"""Every private name of TensorFlow's that we lean on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_library
+from tensorflow.python.ops import control_flow_util
+from tensorflow.python.util import tf_stack
+
+DIRECTORY = os.path.dirname(tf.__file__)
+VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
+
+call_module = xla.call_module
+
+
+def apply_op(op: str, inputs: Sequence[Any], dtypes: Sequence[Any], spec: str, name: str | None) -> list[Any]:
+    inputs = list(inputs)
+    types_in, types_out = [t.dtype.as_datatype_enum for t in inputs], [d.as_datatype_enum for d in dtypes]
+    attributes = "Tin", types_in, "Tout", types_out, "spec", spec
+    if tf.executing_eagerly():
+        results = execute.execute(op, len(dtypes), inputs, attributes, context.context())
+    else:
+        results = op_def_library.apply_op(op, name, inputs=inputs, Tout=dtypes, spec=spec)
+        inputs = results[0].op.inputs  # As this graph has captured them.
+    if execute.must_record_gradient():
+        execute.record_gradient(op, inputs, attributes, results)
+    return list(results)
+
+
+def is_compiling() -> bool:
+    """Whether the code being traced is for XLA."""
+    graph = tf.compat.v1.get_default_graph()
+    return not tf.executing_eagerly() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def keeps_program_order() -> bool:
+    """Not so in a v1 graph, or in the backward pass of a tf.function that is differentiated from outside."""
+    if tf.executing_eagerly():
+        return True
+    eager_outside = tf.compat.v1.executing_eagerly_outside_functions()
+    return bool(eager_outside) and all(graph._add_control_dependencies for graph in _functions_being_traced())
+
+
+def _functions_being_traced() -> Iterator[Any]:
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        yield graph
+        graph = graph.outer_graph
+
+
+def source_lines() -> Iterator[tuple[str, int]]:
+    """The stack from here outward, as it was written before AutoGraph rewrote it."""
+    return ((frame.filename, frame.lineno) for frame in reversed(list(tf_stack.extract_stack())))

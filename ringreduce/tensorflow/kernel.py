@@ -1,0 +1,157 @@
+"""What happens when an op runs: it becomes a request, and the request's outcome becomes the op's."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ringreduce import runtime
+from ringreduce.collectives import control
+from ringreduce.collectives.allgather import Allgather
+from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives.alltoall import Alltoall
+from ringreduce.collectives.broadcast import Broadcast
+from ringreduce.collectives.operands import TensorRequest
+from ringreduce.collectives.reducescatter import Reducescatter
+from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.errors import MismatchError
+from ringreduce.tensorflow import replicas
+from ringreduce.tensorflow._kernels import Call
+from ringreduce.tensorflow.buffers import Buffers
+from ringreduce.tensorflow.spec import Spec, process_set_of
+
+_REQUESTS: dict[str, type[TensorRequest]] = {
+    kind.collective: kind for kind in (Allreduce, Allgather, Alltoall, Broadcast, Reducescatter)
+}
+
+# What signal handlers raised in the main thread while it ran an op.
+interruptions: list[BaseException] = []
+
+
+def serve(call: Call) -> None:
+    """Runs in whichever thread runs the op."""
+    try:
+        spec, buffers = Spec.decode(call.spec), Buffers(call)
+        if spec.kind in _REQUESTS:
+            _start(call, spec, buffers)
+        else:
+            buffers.write(0, np.array(_NUMBERS[spec.kind](spec, buffers), np.int32))
+            call.finish(tf.errors.OK, "")
+    except Exception as error:
+        _fail(call, error)
+
+
+def _start(call: Call, spec: Spec, buffers: Buffers) -> None:
+    coordinator = process_set_of(spec.process_set).coordinator()
+    operands, how = buffers.operands, spec.how
+    if spec.kind == "alltoall":
+        operands, how = operands[:1], (buffers.read(1) if operands[1:] else None,)
+    try:
+        request = _REQUESTS[spec.kind](buffers, coordinator.group, operands, *how)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{spec.kind} on rank {coordinator.group.job_rank}: {error}") from None
+
+    # Where ops run in any order, one that held a thread might starve the one that its peers wait for.
+    # Otherwise waiting here is fastest, unless there is a network to wait for and other work to do.
+    remote = spec.overlap and len(runtime.current_job().topology.hosts) > 1
+    in_background = not call.compiled and (remote or not spec.ordered)
+    coordinator.submit(request, _name(call, spec), wake=in_background)
+    if spec.file:
+        request.site = _code_at(spec.file, spec.line), 0
+    conclude = functools.partial(_conclude, call, buffers, request, coordinator)
+    if in_background:
+        request.when_done(conclude)
+    else:
+        _wait(request, coordinator)
+        conclude()
+
+
+def _name(call: Call, spec: Spec) -> str | None:
+    if spec.ordered:
+        return spec.name
+    name = os.path.basename(call.node) if spec.ignore_name_scope else call.node
+    return f"{name} in iteration {call.iteration}" if call.iteration > 0 else name
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_at(file: str, line: int) -> CodeType:
+    return (lambda: None).__code__.replace(co_filename=file, co_firstlineno=line)
+
+
+def _wait(request: TensorRequest, coordinator: Coordinator) -> None:
+    """Not even Ctrl-C ends it, because the op's memory is freed when the op ends."""
+    while not request.done:
+        try:
+            coordinator.wait(request)
+        except BaseException as error:
+            if error is not request.error:
+                if threading.current_thread() is not threading.main_thread():
+                    raise
+                interruptions.append(error)
+
+
+def _conclude(call: Call, buffers: Buffers, request: TensorRequest, coordinator: Coordinator) -> None:
+    coordinator.release_name(request)
+    try:
+        if request.error is not None:
+            raise request.error
+        if interruptions and threading.current_thread() is threading.main_thread():
+            call.finish(tf.errors.CANCELLED, f"{request.label} was interrupted by {interruptions[-1]!r}.")
+            return
+        uneven = isinstance(request, Allgather) and any(len(set(rows)) > 1 for rows in request.rows)
+        if buffers.misfits or (call.compiled and uneven):
+            raise ValueError(
+                f"{request.label} on rank {coordinator.group.job_rank}: XLA fixes shapes when it compiles, so "
+                "every rank must give as many rows as the others, and get back from alltoall as many as it "
+                "gives. Pad to one shape, or make this call outside jit_compile=True."
+            )
+        if isinstance(request, Allgather):
+            rank = coordinator.group.rank
+            bounds = [(sum(rows[:rank]), sum(rows[: rank + 1])) for rows in request.rows]
+            buffers.write(len(bounds), np.array(bounds, np.int64))
+        elif isinstance(request, Alltoall):
+            buffers.write(1, request.result[1])
+        call.finish(tf.errors.OK, "")
+    except Exception as error:
+        _fail(call, error)
+
+
+def _fail(call: Call, error: Exception) -> None:
+    """With the codes that Horovod's ops have."""
+    if isinstance(error, MismatchError):
+        call.finish(tf.errors.FAILED_PRECONDITION, str(error))
+    elif isinstance(error, TypeError | ValueError):
+        call.finish(tf.errors.INVALID_ARGUMENT, str(error))
+    else:
+        call.finish(tf.errors.UNKNOWN, f"{type(error).__name__}: {error}")
+    error.__traceback__ = None  # Its frames hold the request, which holds it.
+
+
+def _query(spec: Spec, buffers: Buffers) -> int:
+    (question,) = spec.how
+    if question not in ("size", "included"):
+        return int(getattr(runtime, question)())
+    if not runtime.is_initialized():
+        return -1 if question == "included" else runtime.size()
+    try:
+        process_set = process_set_of(spec.process_set)
+    except ValueError:
+        if question == "size":
+            raise
+        return -2
+    return int(getattr(process_set, question)())
+
+
+# The ops whose result is one number.
+_NUMBERS: dict[str, Callable[[Spec, Buffers], Any]] = {
+    "query": _query,
+    "join": lambda spec, buffers: control.join(),
+    "check": lambda spec, buffers: replicas.count_step(spec, buffers.read(0)),
+}

@@ -1,0 +1,273 @@
+"""Each way to train ends on the weights that one process gets from the combined batches."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras.optimizers import SGD, Adam
+from numpy.testing import assert_allclose
+
+import ringreduce.keras as hvd
+from tests.keras.worlds import STEPS, assert_alike, batches, network
+
+pytestmark = pytest.mark.usefixtures("job")
+BACKEND = keras.backend.backend()
+
+
+def can_compile():
+    return BACKEND == "tensorflow" and not sys.modules["tensorflow"].__version__.startswith("2.16")
+
+
+def fit(model, optimizer, data, callbacks=(), epochs=1, initial_epoch=0, **options):
+    if optimizer is not None:
+        model.compile(optimizer, "mse", **options)
+    x, y = map(np.concatenate, zip(*data, strict=True))
+    model.fit(
+        x, y, len(x) // len(data), epochs, 0, list(callbacks), shuffle=False, initial_epoch=initial_epoch
+    )
+    return model.get_weights()
+
+
+def fit_together(model, optimizer, callbacks=(), passes=1, **options):
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), *callbacks]
+    return fit(model, optimizer, batches(hvd.rank(), passes), callbacks, **options)
+
+
+@pytest.fixture(scope="module")
+def alone(job):
+    return fit(network(0), SGD(0.1, 0.9), batches())
+
+
+def test_importing_needs_only_the_back_end_in_use():
+    hvd.DistributedOptimizer(SGD())
+    assert ("tensorflow" in sys.modules) == (BACKEND == "tensorflow")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 2}],
+    ids=lambda options: next(iter(options), "default"),
+)
+def test_fit(alone, options):
+    if "jit_compile" in options and not can_compile():
+        pytest.skip("JAX compiles by default, and this PyTorch or TensorFlow cannot")
+    if "steps_per_execution" in options and BACKEND == "torch":
+        pytest.skip("Keras does not have it on PyTorch")
+    optimizer = hvd.DistributedOptimizer(SGD(0.1 / hvd.size(), 0.9), op=hvd.Sum)
+    assert_alike(fit_together(network(hvd.rank()), optimizer, **options), alone)
+
+
+def test_a_model_that_fit_builds(alone):
+    assert_alike(
+        fit_together(network(hvd.rank(), built=False), hvd.DistributedOptimizer(SGD(0.1, 0.9))), alone
+    )
+
+
+def test_wrapping_twice_reduces_once(alone):
+    optimizer = SGD(0.1 / hvd.size(), 0.9)
+    for _ in range(2):
+        optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+    assert_alike(fit_together(network(hvd.rank()), optimizer), alone)
+
+
+def test_clipping_and_embeddings():
+    def adam():
+        return Adam(0.01, global_clipnorm=0.1, epsilon=1e-3)
+
+    ours = fit_together(
+        network(hvd.rank(), embedding=True), hvd.DistributedOptimizer(adam(), sparse_as_dense=True)
+    )
+    plain = adam()
+    if BACKEND == "tensorflow":  # Its Adam squares repeated rows before it adds them up.
+        apply, dense = plain.apply, sys.modules["tensorflow"].convert_to_tensor
+        plain.apply = lambda gradients, variables: apply(list(map(dense, gradients)), variables)
+    assert_alike(ours, fit(network(0, embedding=True), plain, batches()))
+
+
+@pytest.mark.parametrize("way", ["Keras's", "summed", "averaged"])
+def test_accumulation(way):
+    if way == "Keras's":
+        optimizer = hvd.DistributedOptimizer(SGD(0.1, 0.9, clipnorm=0.5, gradient_accumulation_steps=2))
+    else:
+        times = 2 if way == "summed" else 1
+        options = {"backward_passes_per_step": 2, "average_aggregated_gradients": way == "averaged"}
+        optimizer = hvd.DistributedOptimizer(SGD(0.1 / times, 0.9, clipnorm=0.5 * times), **options)
+    ours = fit_together(network(hvd.rank()), optimizer, passes=2)
+    assert_alike(ours, fit(network(0), SGD(0.1, 0.9, clipnorm=0.5), batches()))
+
+
+def test_compression(alone):
+    optimizer = hvd.DistributedOptimizer(SGD(0.1, 0.9), compression=hvd.Compression.fp16)
+    ours = fit_together(network(hvd.rank()), optimizer)
+    assert_alike(ours, alone, tolerance=2e-3)
+    assert not np.allclose(ours[0], alone[0], rtol=0, atol=1e-6)
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    def train(model, optimizer, data, spoilt, callbacks=()):
+        if spoilt:
+            data[1][1][-1] = 1e4
+        weights = fit(model, optimizer, data, callbacks)
+        assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        return weights, float(model.optimizer.dynamic_scale.numpy()), int(model.optimizer.iterations.numpy())
+
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        own, whole = network(hvd.rank()), network(0)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    broadcast = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    is_last = hvd.rank() == hvd.size() - 1
+    ours, *state = train(own, hvd.DistributedOptimizer(SGD(0.1)), batches(hvd.rank()), is_last, broadcast)
+    expected, *expected_state = train(whole, SGD(0.1), batches(), True)
+    assert state == expected_state == [2**14, STEPS - 1]
+    assert_alike(ours, expected, tolerance=3e-3)
+
+
+def test_a_bare_apply_with_missing_gradients():
+    used, rare, unused = variables = [keras.Variable(np.ones(2, np.float32)) for _ in range(3)]
+    optimizer = hvd.DistributedOptimizer(SGD(1.0, weight_decay=0.5))
+    gradient = keras.ops.full((2,), float(hvd.rank() + 1))
+    sometimes = gradient if hvd.rank() == 0 else gradient * 0 if BACKEND == "jax" else None
+    with pytest.warns(UserWarning, match="Gradients do not exist"):
+        optimizer.apply_gradients(zip([gradient, sometimes, None], variables, strict=True))
+    expected = [0.5 - (hvd.size() + 1) / 2, 0.5 - 1 / hvd.size(), 1]
+    assert_allclose([each.numpy()[0] for each in (used, rare, unused)], expected, atol=1e-6)
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="its default train_step is already the stateless one")
+def test_a_custom_train_step(alone):
+    class Custom(keras.Sequential):
+        def train_step(self, data):
+            def loss():
+                return keras.ops.mean(keras.ops.square(self(data[0]) - data[1]))
+
+            if BACKEND == "torch":
+                gradients = sys.modules["torch"].autograd.grad(loss(), [v.value for v in self.weights])
+                with sys.modules["torch"].no_grad():
+                    self.optimizer.apply(gradients, self.weights)
+                return {}
+            with sys.modules["tensorflow"].GradientTape() as tape:
+                value = loss()
+            self.optimizer.apply(tape.gradient(value, self.weights), self.weights)
+            return {"loss": value}
+
+    assert_alike(
+        fit_together(network(hvd.rank(), kind=Custom), hvd.DistributedOptimizer(SGD(0.1, 0.9))), alone
+    )
+
+
+def test_local_layers_stay_local():
+    model = network(hvd.rank())
+    optimizer = hvd.PartialDistributedOptimizer(SGD(0.1, 0.9), local_layers=model.layers[-1])
+    everyone = hvd.allgather_object(fit_together(model, optimizer))
+    assert [np.array_equal(ours, theirs) for ours, theirs in zip(*everyone[:2], strict=True)] == [1, 1, 0, 0]
+
+
+def test_a_rank_outside_the_process_set_trains_alone():
+    first = hvd.add_process_set([0])
+    optimizer = hvd.DistributedOptimizer(SGD(0.1), process_set=first)
+    ours = fit(network(0), optimizer, batches(hvd.rank()))
+    assert_allclose(ours[0], fit(network(0), SGD(0.1), batches(hvd.rank()))[0], atol=1e-6)
+    hvd.remove_process_set(first)
+
+
+def test_saving_and_loading(tmp_path):
+    model = network(hvd.rank())
+    fit_together(model, hvd.DistributedOptimizer(SGD(0.1, 0.9)))
+    model.save(tmp_path / "model.keras")
+    if hvd.rank() == 0:
+        resumed = fit_together(hvd.load_model(tmp_path / "model.keras"), None)
+    else:
+        resumed = fit_together(network(hvd.rank(), built=False), hvd.DistributedOptimizer(SGD(0.5, 0.9)))
+    assert_alike(resumed, fit(network(0), SGD(0.1, 0.9), batches(), epochs=2))
+    with pytest.raises(hvd.MismatchError, match=r"(?s)step 3.*load_model"):
+        fit_together(keras.saving.load_model(tmp_path / "model.keras"), None)
+
+
+@pytest.mark.parametrize("when", ["on_train_batch_end", "on_epoch_end"])
+def test_one_rank_stops_all(when):
+    model = network(hvd.rank())
+
+    def stop(index, logs):
+        model.stop_training = index == 1
+
+    callbacks = [keras.callbacks.LambdaCallback(**{when: stop})] if hvd.rank() == 1 else []
+    fit_together(model, hvd.DistributedOptimizer(SGD(0.1)), callbacks, epochs=5)
+    assert int(model.optimizer.iterations.numpy()) == (2 if "batch" in when else 2 * STEPS)
+
+
+def test_early_stopping_restores_the_best_weights_everywhere():
+    stopping = keras.callbacks.EarlyStopping("loss", min_delta=99, mode="min", restore_best_weights=True)
+    optimizer = hvd.DistributedOptimizer(SGD(0.1))
+    ours = fit_together(network(hvd.rank()), optimizer, [stopping] * (hvd.rank() == 0), epochs=5)
+    assert_alike(ours, fit(network(0), SGD(0.1), batches()))
+
+
+def test_ranks_with_fewer_batches_can_join():
+    optimizer = hvd.DistributedOptimizer(SGD(0.1))
+    fit(network(0), optimizer, batches(hvd.rank())[: 1 + hvd.rank()])
+    assert hvd.join() == hvd.size() - 1
+    assert int(optimizer.iterations.numpy()) == 1 + hvd.rank()
+
+
+def test_warm_up_schedule_and_metrics(tmp_path):
+    model, rates = network(hvd.rank()), []
+    best = hvd.callbacks.BestModelCheckpoint("loss")
+    best.filepath = tmp_path / "best.keras"
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(own=hvd.rank())),
+        hvd.callbacks.MetricAverageCallback(),
+        hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=1),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=1),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: rates.append(callbacks[2]._rate())
+        ),
+        best,
+    ]
+    ours = fit_together(model, hvd.DistributedOptimizer(SGD(0.1, 0.9)), callbacks, epochs=3)
+    expected = [*np.linspace(0.1 / hvd.size(), 0.1, STEPS + 1)[1:], *[0.1] * STEPS, *[0.05] * STEPS]
+    assert_allclose(rates, expected, rtol=1e-6)
+    assert model.history.history["own"] == [(hvd.size() - 1) / 2] * 3
+    assert_allclose(model.history.history["lr"], [0.1, 0.1, 0.05], rtol=1e-6)
+    assert (tmp_path / "best.keras").exists()
+
+    # Corrected momentum is momentum on the gradients, with the rate applied afterwards.
+    weights, velocities = network(0).get_weights(), [0] * 4
+    for rate, (x, y) in zip(expected, batches() * 3, strict=True):
+        hidden = np.tanh(x @ weights[0] + weights[1])
+        error = (hidden @ weights[2] + weights[3] - y) / len(x)
+        back = error @ weights[2].T * (1 - hidden**2)
+        for index, gradient in enumerate([x.T @ back, back.sum(0), hidden.T @ error, error.sum(0)]):
+            velocities[index] = 0.9 * velocities[index] + gradient
+            weights[index] = weights[index] - rate * velocities[index]
+    assert_alike(ours, weights)
+
+
+def test_collectives_take_numbers_and_arrays():
+    rank, size = hvd.rank(), hvd.size()
+    results = [
+        hvd.allreduce(float(rank)),
+        hvd.allreduce(70000.0, op=hvd.Sum, compression=hvd.Compression.fp16),
+        hvd.allgather([rank]),
+        hvd.broadcast(rank, 1),
+        hvd.reducescatter(np.arange(size, dtype=np.float32)),
+    ]
+    expected = [(size - 1) / 2, 70000 * size, list(range(size)), 1, [rank]]
+    assert [keras.ops.convert_to_numpy(each).tolist() for each in results] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"op": hvd.Max}, "op=Average, Sum"),
+        ({"op": hvd.Sum, "gradient_predivide_factor": 2}, "unless op is Average"),
+        ({"backward_passes_per_step": 0}, "1 or more"),
+        ({"backward_passes_per_step": 3}, "only one of the two"),
+        ({"local_layers": "dense"}, "Keras layer"),
+    ],
+)
+def test_bad_options(options, words):
+    with pytest.raises(ValueError, match=words):
+        hvd.DistributedOptimizer(SGD(gradient_accumulation_steps=2), **options)

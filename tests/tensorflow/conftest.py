@@ -1,0 +1,12 @@
+"""The check_*.py files run inside every rank of a job. test_tensorflow.py launches them."""
+
+import pytest
+
+import ringreduce
+
+
+@pytest.fixture(scope="session")
+def job():
+    ringreduce.init()
+    yield
+    ringreduce.shutdown()
