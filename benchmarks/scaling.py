@@ -72,7 +72,7 @@ class Simulation:
 
 
 def transfer_seconds(ranks: int, hop: float, link_rate: float, host_rate: float) -> float:
-    """The stages overlap, so the slower one counts, and filling the ring takes a hop for each of its steps."""
+    """The stages overlap, so the slower one counts. Filling the ring takes a hop for each of its steps."""
     steps = 2 * (ranks // RANKS_PER_HOST - 1)
     on_the_wire = steps / (ranks // RANKS_PER_HOST) * GRADIENT_BYTES / link_rate
     return max(on_the_wire, GRADIENT_BYTES / host_rate) + steps * hop

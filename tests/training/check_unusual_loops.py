@@ -43,7 +43,7 @@ def test_without_names_another_order_raises():
     model = Ranks().model()
     optimizer = hvd.DistributedOptimizer(sgd(rotated(model.parameters())), process_set=pair)
     if pair.included():
-        with pytest.raises(RuntimeError, match="differ in name, shape or order.*pass named_parameters"):
+        with pytest.raises(RuntimeError, match=r"differ in name, shape or order.*pass named_parameters"):
             optimizer.step()
     hvd.remove_process_set(pair)
 
