@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ringreduce import elastic as elastic
 from ringreduce.collectives.api import Collectives
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.common import *  # noqa: F403

@@ -181,6 +181,9 @@ class Settings:
     start_timeout: float = _setting(
         25.0, SECONDS, "How long hosts and the network get to answer at the start", flag="--start-timeout"
     )
+    elastic_timeout: float = _setting(
+        600.0, SECONDS, "How long an elastic job waits for enough hosts", flag="--elastic-timeout"
+    )
     log_level: str = _setting(
         "WARNING",
         choice("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"),

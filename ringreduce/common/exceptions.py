@@ -4,7 +4,7 @@ from ringreduce.errors import HorovodInternalError as HorovodInternalError
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Never raised. It is here for the scripts that catch it."""
+    """Raised by commit() when the hosts have changed. elastic.run then ends the rank, for a relaunch."""
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringreduce.errors import RingreduceError
 from ringreduce.launcher import probe
@@ -18,6 +18,9 @@ from ringreduce.launcher.children import Children
 from ringreduce.launcher.host_job import HostJob
 from ringreduce.mpi import devices, library, tuning
 from ringreduce.version import __version__
+
+if TYPE_CHECKING:
+    from ringreduce.launcher.keeper import Keeper
 
 GRACE = 5.0  # Seconds between a signal that a rank can handle and SIGKILL.
 
@@ -32,18 +35,30 @@ class Agent:
         self._library.mpiexec()  # Report its absence now.
         self._jobs: dict[int, HostJob] = {}
         self._listener: asyncio.Server | None = None
+        self._keeper: Keeper | None = None
+        self._elastic: dict[str, str] = {}
+        self._suspended = False  # By Ctrl-Z, along with ringrun.
 
     async def serve(self) -> None:
+        self._serving = asyncio.current_task()
         tasks = set()
         try:
             while message := await self._channel.receive():
                 tasks.add(task := asyncio.create_task(self._handle(message)))
                 task.add_done_callback(tasks.discard)
         finally:
+            self._serving = None
             jobs = list(self._jobs.values())
+            saving = self._keeper and asyncio.create_task(self._keeper.close())  # SIGKILL may follow soon.
             await asyncio.gather(*(job.end_ranks(signal.SIGTERM, GRACE) for job in jobs))
             await asyncio.gather(*(job.clear() for job in jobs))
             await self._children.kill_all()
+            if self._keeper and saving:
+                await asyncio.gather(saving, self._keeper.close())
+
+    def leave(self) -> None:
+        if self._serving:  # Else it is cleaning up already.
+            self._serving.cancel()
 
     async def _handle(self, message: Message) -> None:
         try:
@@ -76,8 +91,30 @@ class Agent:
         assert self._listener
         self._listener.close()
 
+    async def on_keep(self, message: Message) -> None:
+        """Serve an elastic job: hold its commits, and leave it if ringrun falls silent."""
+        from ringreduce.elastic import vault
+        from ringreduce.launcher.keeper import Keeper  # Other jobs start sooner without it.
+
+        self._keeper = Keeper(self._channel, message["state_dir"])
+        self._elastic = {vault.VARIABLE: self._keeper.vault.address}
+        if silence := message["silence"]:
+            pulse = asyncio.create_task(self._channel.beat_until_silence(silence, lambda: self._suspended))
+            while not (await asyncio.wait([pulse], timeout=silence / 10))[0]:
+                for job in () if self._suspended else self._jobs.values():
+                    job.look_for_frozen(silence / 10, silence)
+            self.leave()  # The job has gone on without this host, or has gone.
+
+    async def on_keeper(self, message: Message) -> Any:
+        return await getattr(self._keeper, message["task"])(**message["arguments"])
+
+    async def on_sweep(self, message: Message) -> None:
+        """Between launches: what the last ranks left running may hold a GPU."""
+        await self._children.kill_all()
+
     async def on_prepare(self, message: Message) -> None:
-        self._jobs[message["job"]] = HostJob(message, self._channel, self._children, self._library)
+        job = HostJob(message, self._channel, self._children, self._library, self._elastic)
+        self._jobs[message["job"]] = job
 
     async def on_call(self, message: Message) -> None:
         append(self._jobs[message["job"]].call_file, message["text"])
@@ -95,12 +132,13 @@ class Agent:
             job.feed(message["text"])
 
     async def on_signal(self, message: Message) -> None:
+        self._suspended = message["number"] == signal.SIGSTOP
         for job in self._jobs.values():
             job.signal_ranks(message["number"])
 
     async def on_end(self, message: Message) -> None:
         if job := self._jobs.get(message["job"]):
-            await job.end_ranks(message["number"], GRACE)
+            await job.end_ranks(message["number"], message["grace"])
 
     async def on_clear(self, message: Message) -> None:
         if job := self._jobs.pop(message["job"], None):
@@ -127,15 +165,8 @@ async def _run(opening: Awaitable[Channel]) -> None:
         return
     channel.send("ready", **agent.introduction())
     serving = asyncio.create_task(agent.serve())
-    loop = asyncio.get_running_loop()
-
-    def leave() -> None:
-        serving.cancel()
-        for number in ending:
-            loop.add_signal_handler(number, lambda: None)  # A second signal must not cut the clean-up short.
-
-    for number in (ending := (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)):
-        loop.add_signal_handler(number, leave)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, agent.leave)
     await asyncio.wait([serving])
     if not serving.cancelled():
         serving.result()

@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,10 @@ _LONGEST_LINE = 1 << 24  # An environment and a command line of the largest size
 
 def encode(kind: str, **fields: Any) -> bytes:
     return os.fsencode(json.dumps({"kind": kind, **fields}, ensure_ascii=False)) + b"\n"
+
+
+_BEAT = encode("beat")
+_BEATS = 10
 
 
 def pieces(file: Path) -> Iterator[str]:
@@ -41,6 +45,8 @@ class Channel:
         self._reader = reader
         self._writer = writer
         self._closed = False
+        self._listening = False  # Not while the receiver is busy: then silence says nothing.
+        self._missed_beats = 0
 
     @classmethod
     async def over_socket(cls, connection: socket.socket) -> Channel:
@@ -61,12 +67,25 @@ class Channel:
 
     async def receive(self) -> Message | None:
         """The next message, or None when the other end is gone."""
+        self._listening = True
         with contextlib.suppress(OSError):
             while (line := await self._reader.readline()).endswith(b"\n"):
-                if (start := line.find(_START)) >= 0:  # Login scripts print greetings.
+                self._missed_beats = 0
+                if line != _BEAT and (start := line.find(_START)) >= 0:  # Login scripts print greetings.
+                    self._listening = False
                     message: Message = json.loads(os.fsdecode(line[start:]))
                     return message
         return None
+
+    async def beat_until_silence(self, seconds: float, excused: Callable[[], bool] = bool) -> None:
+        """Return once the other end, which does the same, has sent nothing for that long.
+
+        Beats are counted in place of time, so that being suspended ourselves blames nobody.
+        """
+        while self._missed_beats <= _BEATS:
+            self.send("beat")
+            await asyncio.sleep(seconds / _BEATS)
+            self._missed_beats += self._listening and not excused()
 
     def close(self) -> None:
         """Send no more. Messages from the other end still arrive."""

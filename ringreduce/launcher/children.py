@@ -30,6 +30,12 @@ class Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
 
+    def is_stopped(self) -> bool:
+        """By a signal, and not by a debugger."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.process.pid}/stat", "rb") as file:
+            return not self.ended.done() and file.read().rpartition(b") ")[2].startswith(b"T")
+        return False
+
 
 class Children:
     def __init__(self) -> None:

@@ -56,6 +56,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(*wanted.describe(), sep="\n")
             return 0
         os.environ["PATH"] = environment.with_own_python(os.environ.get("PATH", os.defpath))
+        if wanted.elastic:
+            from ringreduce.launcher.elastic import launch as elastic
+
+            _prepare_descriptors(4096 + 8 * wanted.size)  # It may grow.
+            return elastic.launch(wanted, wanted.elastic)
         _prepare_descriptors(256 + 8 * wanted.size)
         return launch(wanted)
     except LaunchError as error:

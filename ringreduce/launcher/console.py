@@ -58,7 +58,7 @@ class Console:
         }
         self._loop = asyncio.get_running_loop()
         self._timestamps, self._on_closed = timestamps, on_closed
-        self._width = len(str(size - 1))
+        self._width = len(str(max(size - 1, 0)))
         self._folder = Path(folder) if folder else None
         # How long an unfinished line waits for its end: prompts should show at once, and logs stay whole.
         self._patience = 0.1 if self.windows else 2.0
@@ -151,6 +151,7 @@ class Console:
 
 def _write_all(target: int | Path, data: bytes) -> None:
     if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)  # An elastic job gains ranks.
         with target.open("ab") as file:  # Not kept open: a large job has more files than we have descriptors.
             file.write(data)
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Iterable
 
 from ringreduce.errors import RingreduceError
 
@@ -10,11 +11,22 @@ USAGE = 2
 
 
 class LaunchError(RingreduceError):
-    """ringrun prints the message, without a traceback, and exits with `status`."""
+    """ringrun prints the message, without a traceback, and exits with `status`.
 
-    def __init__(self, message: str, status: int = 1) -> None:
+    The rest is for an elastic job, which asks where it went wrong and whether it has seen that before.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        status: int = 1,
+        *,
+        symptom: str = "",
+        hosts: Iterable[str] = (),
+        rank: int | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.symptom, self.hosts, self.rank = status, symptom, tuple(hosts), rank
 
 
 def describe_exit(code: int) -> str:

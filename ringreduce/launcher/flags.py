@@ -14,7 +14,6 @@ from ringreduce.version import __version__
 _MPI_ONLY = "ringreduce always starts its ranks through MPI"
 _AUTOMATIC = "ringreduce decides this by itself"
 _NO_AUTOTUNE = "there is no autotuner"
-_NO_ELASTIC = "there is no elastic training yet"
 
 # horovodrun's flags that change nothing here: spellings -> (number of values, why, Horovod's variable).
 NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
@@ -34,13 +33,6 @@ NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
     "--autotune-steps-per-sample": (1, _NO_AUTOTUNE, "AUTOTUNE_STEPS_PER_SAMPLE"),
     "--autotune-bayes-opt-max-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_BAYES_OPT_MAX_SAMPLES"),
     "--autotune-gaussian-process-noise": (1, _NO_AUTOTUNE, "AUTOTUNE_GAUSSIAN_PROCESS_NOISE"),
-    "--min-np --min-num-proc": (1, _NO_ELASTIC, None),
-    "--max-np --max-num-proc": (1, _NO_ELASTIC, None),
-    "--slots-per-host": (1, _NO_ELASTIC, None),
-    "--host-discovery-script": (1, _NO_ELASTIC, None),
-    "--reset-limit": (1, _NO_ELASTIC, None),
-    "--blacklist-cooldown-range": (2, _NO_ELASTIC, None),
-    "--elastic-timeout": (1, _NO_ELASTIC, "ELASTIC_TIMEOUT"),
 }
 
 # The same for Horovod's variables that have no flag.
@@ -121,6 +113,24 @@ def build() -> argparse.ArgumentParser:
         "--binding-args", metavar="'ARGS'", default="", help="mpiexec's arguments for pinning (default: none)"
     )
 
+    add = parser.add_argument_group("elastic training (each of these turns it on)").add_argument
+    for names, least, text in [
+        (("--min-np", "--min-num-proc"), 1, "go on with as few ranks as this (default: -np)"),
+        (("--max-np", "--max-num-proc"), 1, "grow to as many ranks as this (default: -np)"),
+        (("--slots-per-host",), 1, "for discovered hosts that have no count (default: 1)"),
+        (("--reset-limit",), 0, "start the ranks again at most this often"),
+    ]:
+        add(*names, metavar="N", type=_typed(names[0], settings.integer(least)), help=text)
+    add("--host-discovery-script", metavar="PROGRAM", help="prints the hosts, one `host:slots` a line")
+    add(
+        "--blacklist-cooldown-range",
+        nargs=2,
+        metavar=("FIRST", "LONGEST"),
+        type=_typed("--blacklist-cooldown-range", settings.SECONDS),
+        help="seconds for which a failed host is left out (default: 10 600)",
+    )
+    add("--state-dir", metavar="DIR", help="also save commits there, and resume from them")
+
     add = parser.add_argument_group("output").add_argument
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add(
@@ -156,13 +166,20 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         from ringreduce.launcher import config_file  # YAML is slow to import.
 
         from_file = config_file.read(options.config_file, parser)
-        if options.hosts or options.hostfile:
-            from_file.hosts = from_file.hostfile = None
+        if options.hosts or options.hostfile or options.host_discovery_script:
+            from_file.hosts = from_file.hostfile = from_file.host_discovery_script = None
         if options.interfaces:
             from_file.interfaces = []
         options = parser.parse_args(own, from_file)
     options.command = command
     return options
+
+
+def is_elastic(options: argparse.Namespace) -> bool:
+    names = (
+        "min_np max_np slots_per_host reset_limit host_discovery_script blacklist_cooldown_range state_dir"
+    )
+    return any(getattr(options, name) is not None for name in names.split())
 
 
 def actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:

@@ -51,6 +51,7 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    state_dir: str | None = None,
 ) -> list[T]:
     """Call `func(*args, **kwargs)` on `num_proc` new ranks, and return their results in rank order.
 
@@ -64,6 +65,7 @@ def run(
         "--max-np": max_np or max_num_proc,
         "--slots-per-host": slots,
         "--reset-limit": reset_limit,
+        "--state-dir": state_dir,
         "--hosts": hosts,
         "--hostfile": hostfile,
         "--host-discovery-script": host_discovery_script,
@@ -91,6 +93,8 @@ def run(
         # In the order in which the ranks ended, so that the cause comes before what it caused.
         ended = sorted(folder.glob("outcome.*"), key=lambda file: int(file.suffixes[0][1:]))
         outcomes = {int(file.suffix[1:]): pickle.loads(file.read_bytes()) for file in ended}
+        if (folder / "size").exists():  # An elastic job ends with as many ranks as it then has.
+            size = int((folder / "size").read_text())
         if status:
             failure = folder / "failure"
             reason = (

@@ -7,6 +7,8 @@ command with the stub's variables. The agent is therefore the parent that sees h
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import json
 import os
 import re
 import shlex
@@ -47,6 +49,14 @@ def _proc_strings(pid: int, name: str) -> list[str]:
     return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
 
 
+def _read_verdict(file: Path) -> Message | None:
+    """Whom a rank's watchdog blamed, if that is why it ended."""
+    with contextlib.suppress(OSError, ValueError):
+        verdict: Message = json.loads(file.read_bytes())
+        return verdict
+    return None
+
+
 async def _readable(connection: socket.socket) -> None:
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor := connection.fileno(), event.set)
@@ -57,9 +67,14 @@ async def _readable(connection: socket.socket) -> None:
 
 
 class HostJob:
-    def __init__(self, order: Message, channel: Channel, children: Children, library: Library) -> None:
+    def __init__(
+        self, order: Message, channel: Channel, children: Children, library: Library, elastic: dict[str, str]
+    ) -> None:
+        """`elastic` has the variables that lead ranks to their commits, if the job is of that kind."""
+        self._elastic = elastic
         self._order, self._channel, self._children, self._library = order, channel, children, library
-        self._ranks: list[Child] = []
+        self._ranks: dict[int, Child] = {}
+        self._stopped_for: dict[int, float] = {}
         self._daemons: list[Child] = []
         self._outputs: list[Output] = []
         self._stubs: list[socket.socket] = []
@@ -162,6 +177,9 @@ class HostJob:
     async def _run_rank(self, stub: socket.socket, stub_pid: int, descriptors: list[int]) -> None:
         environ = self._rank_environment(stub_pid, descriptors)
         rank = int(environ["RINGREDUCE_RANK"])
+        verdict_file = Path(self._scratch, f"verdict.{rank}")
+        if self._elastic:
+            environ |= {**self._elastic, "RINGRUN_VERDICT": str(verdict_file)}
         stdout, stderr = self._output(rank, "stdout"), self._output(rank, "stderr")
         stdin, feed = os.pipe()
         own_cpus = os.sched_getaffinity(0)
@@ -182,7 +200,7 @@ class HostJob:
             os.sched_setaffinity(0, own_cpus)
             for descriptor in (stdin, stdout.sink, stderr.sink, *descriptors):
                 os.close(descriptor)
-        self._ranks.append(child)
+        self._ranks[rank] = child
         stub.send(str(child.process.pid).encode())
         if rank == 0:
             self._stdin = await pipe_writer(feed)
@@ -204,7 +222,7 @@ class HostJob:
         if (outcome := self.call_file.with_suffix(f".{rank}")).exists():
             for piece in pieces(outcome):
                 self._tell("outcome", rank=rank, text=piece)
-        self._tell("exited", rank=rank, code=code)
+        self._tell("exited", rank=rank, code=code, verdict=_read_verdict(verdict_file))
         # MPI hears only of clean exits, which it may find too early. A failure is ringrun's to report.
         if code == 0:
             self._release(stub)
@@ -234,24 +252,31 @@ class HostJob:
             self._tell("hungry")
 
     def signal_ranks(self, number: int) -> None:
-        for rank in self._ranks:
+        for rank in self._ranks.values():
             if not rank.ended.done():
                 rank.signal_group(number)
+
+    def look_for_frozen(self, elapsed: float, limit: float) -> None:
+        """The watchdog needs a running peer, which a lone rank lacks, and one that is still starting."""
+        for rank, child in self._ranks.items():
+            self._stopped_for[rank] = self._stopped_for.get(rank, 0) + elapsed if child.is_stopped() else 0
+            if self._stopped_for[rank] > limit:
+                self._tell("frozen", rank=rank)
 
     async def end_ranks(self, number: int, grace: float) -> None:
         """Signal the ranks, and give them up to `grace` seconds to go."""
         self._ending = True
-        running = [rank.ended for rank in self._ranks if not rank.ended.done()]
+        running = [rank.ended for rank in self._ranks.values() if not rank.ended.done()]
         self.signal_ranks(number)
         self.signal_ranks(signal.SIGCONT)
         if self._outputs:  # They stay open while the command that a wrapper script started is still at work.
             waits: list[asyncio.Future[Any]] = [*running, *(output.finished for output in self._outputs)]
-            await asyncio.wait(waits, timeout=grace if running else _LINGER)
+            await asyncio.wait(waits, timeout=grace if running else min(grace, _LINGER))
 
     async def clear(self) -> None:
         """Remove every process and file of the job."""
         self._ending = True
-        for child in (*self._ranks, *self._daemons):
+        for child in (*self._ranks.values(), *self._daemons):
             child.signal_group(signal.SIGKILL)
         for output in self._outputs:
             output.catch_up()

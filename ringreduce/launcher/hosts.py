@@ -49,7 +49,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _parse_entry(text: str) -> Host:
+def _parse_entry(text: str, bare: int = 1) -> Host:
     first, *words = re.sub(r"\s*([=:])\s*", r"\1", text).split()
     if not (match := _ENTRY.fullmatch(first)):
         raise ValueError(f"{first!r} is not a host name")
@@ -62,21 +62,21 @@ def _parse_entry(text: str) -> Host:
         if field in counts:
             raise ValueError("the slots are given twice")
         counts[field] = _count(value)
-    slots = counts.get("slots", counts.get("limit", 1))
+    slots = counts.get("slots", counts.get("limit", bare))
     limit = counts.get("limit", counts.get("slots", math.inf))
     if limit < slots:
         raise ValueError("max_slots is less than slots")
     return Host(match["name"], slots, limit, match["user"])
 
 
-def _parse(entries: Iterable[tuple[str, str]], source: str) -> list[Host]:
+def _parse(entries: Iterable[tuple[str, str]], source: str, bare: int = 1) -> list[Host]:
     """`entries` are (where, text). A name that comes again adds its slots."""
     hosts: dict[str, Host] = {}
     for where, text in entries:
         if not text.strip():
             continue
         try:
-            host = _parse_entry(text)
+            host = _parse_entry(text, bare)
             if earlier := hosts.get(host.name.lower()):
                 if host.user not in (None, earlier.user):
                     raise ValueError(f"{host.name} was listed before with another user")
@@ -100,7 +100,17 @@ def from_file(path: str) -> list[Host]:
         raise LaunchError(f"cannot read the hostfile {path}: {error.strerror}.", USAGE) from None
     except UnicodeDecodeError:
         raise LaunchError(f"the hostfile {path} is not UTF-8 text. Save it as UTF-8.", USAGE) from None
-    return _parse(((f"{path}, line {n}", line.partition("#")[0]) for n, line in enumerate(lines, 1)), path)
+    return _parse(_numbered(lines, path), path)
+
+
+def _numbered(lines: Iterable[str], source: str) -> list[tuple[str, str]]:
+    return [(f"{source}, line {n}", line.partition("#")[0]) for n, line in enumerate(lines, 1)]
+
+
+def from_discovery(output: str, source: str, slots: int) -> list[Host]:
+    """There may be none. A line that is repeated counts once, as in Horovod."""
+    lines = {text.strip(): where for where, text in _numbered(output.splitlines(), source) if text.strip()}
+    return _parse(((where, text) for text, where in lines.items()), source, slots) if lines else []
 
 
 def from_slurm(environ: Mapping[str, str]) -> list[Host]:

@@ -21,6 +21,8 @@ from ringreduce.launcher.link import Link
 # Seconds from the first sign of trouble to SIGTERM. Ranks that fail together get to say why, and the report
 # of a rank's own exit can overtake MPI's vaguer one.
 _AFTERMATH = 1.0
+# The same, and the grace that follows, for ranks that will start again: their work is saved already.
+_HASTY_AFTERMATH, _HASTY_GRACE = 0.3, 1.0
 # Seconds that MPI's own messages wait. Those about a failure that we explain better are never shown.
 _BANNER_DELAY = 0.5
 _numbers = itertools.count()
@@ -50,6 +52,7 @@ class Order:
     start_timeout: float
     windows: Mapping[str, Sequence[int]] = field(default_factory=dict)
     call_folder: Path | None = None  # ringreduce.run's: `call` goes to every host, and outcomes come back.
+    relaunches: bool = False
 
 
 class Job:
@@ -62,8 +65,10 @@ class Job:
         self._finished: list[int] = []
         self._failure: LaunchError | None = None  # A cause that a rank or ringrun itself vouches for.
         self._suspicion: str | None = None  # A symptom that MPI showed.
+        self._hearsay = False  # The failure is a watchdog's word on a rank that may yet speak for itself.
         self._withheld = ""
         self._signal: int = signal.SIGTERM
+        self._grace = _HASTY_GRACE if order.relaunches else GRACE
         self._troubled = False
         self._over = asyncio.Event()
         self._exits = 0
@@ -76,7 +81,7 @@ class Job:
         order = {name: getattr(self._order, name) for name in ("command", "exports", "windows")}
         for site in self._sites:
             site.link.listeners[self._number] = self._hear
-            site.link.lost.add_done_callback(lambda lost: self.fail(lost.result()))
+            site.link.lost.add_done_callback(self._lose_host)
             site.link.send("prepare", job=self._number, subnets=subnets, defaults=site.defaults, **order)
             for piece in pieces(self._order.call_folder / "call") if self._order.call_folder else ():
                 site.link.send("call", job=self._number, text=piece)
@@ -93,22 +98,34 @@ class Job:
             self._show_mpi_output()
             self._troubled = True
             # In two steps, because a rank that is still saving its work dies with any host's daemon.
-            await self._ask_all("end", GRACE + 2, number=self._signal)
+            await self._ask_all("end", self._grace + 2, number=self._signal, grace=self._grace)
             await self._ask_all("clear", 1.5)
+            for site in self._sites:
+                del site.link.listeners[self._number]
+                site.link.lost.remove_done_callback(self._lose_host)
         if verdict := self._verdict():
             raise verdict
 
-    async def _ask_all(self, kind: str, patience: float, **fields: int) -> None:
+    async def _ask_all(self, kind: str, patience: float, **fields: float) -> None:
         asking = (
             asyncio.wait_for(site.link.ask(kind, job=self._number, **fields), patience)
             for site in self._sites
         )
         await asyncio.gather(*asking, return_exceptions=True)
 
-    def fail(self, error: LaunchError, forward: int = signal.SIGTERM) -> None:
-        """End the job now, sending the ranks the signal `forward`."""
+    def _lose_host(self, lost: asyncio.Future[LaunchError]) -> None:
+        self.fail(lost.result())
+
+    def stop(self, reason: LaunchError, forward: int) -> None:
+        """End the job at the user's wish, sending the ranks the signal `forward`."""
         if not self._over.is_set():
-            self._failure, self._signal = self._failure or error, forward
+            self._signal, self._grace = forward, GRACE
+        self.fail(reason)
+
+    def fail(self, error: LaunchError) -> None:
+        """End the job now."""
+        if not self._over.is_set():
+            self._failure = self._failure or error
             self._over.set()
 
     def feed(self, text: str) -> None:
@@ -117,7 +134,8 @@ class Job:
     def _sense_trouble(self) -> None:
         if not self._troubled:
             self._troubled = True
-            asyncio.get_running_loop().call_later(_AFTERMATH, self._over.set)
+            delay = _HASTY_AFTERMATH if self._order.relaunches else _AFTERMATH
+            asyncio.get_running_loop().call_later(delay, self._over.set)
 
     def _show_mpi_output(self) -> None:
         if not self._troubled:
@@ -129,7 +147,9 @@ class Job:
         if len(started) < self._size and not self._output.congested():
             late = [site.link.host.name for site in self._sites if started.count(site.link) < site.ranks]
             wait = f"{self._order.start_timeout:g} s (--start-timeout)"
-            self.fail(LaunchError(f"MPI did not start the ranks on {', '.join(late)} within {wait}."))
+            self.fail(
+                LaunchError(f"MPI did not start the ranks on {', '.join(late)} within {wait}.", hosts=late)
+            )
 
     async def _hear(self, link: Link, message: Message) -> None:
         kind, rank = message["kind"], message.get("rank", -1)
@@ -157,20 +177,39 @@ class Job:
             position = self._outcomes.setdefault(rank, len(self._outcomes))
             append(self._order.call_folder / f"outcome.{position}.{rank}", message["text"])
         elif kind == "exited":
-            self._note_exit(rank, link.host.name, message["code"])
+            self._note_exit(rank, link.host.name, message["code"], message["verdict"])
+        elif kind == "frozen":
+            self.fail(self._blame([rank], "frozen", 128 + signal.SIGSTOP))
         elif kind == "broken":
-            self.fail(LaunchError(f"{link.host.name}: {message['what']}."))
+            self.fail(
+                LaunchError(
+                    f"{link.host.name}: {message['what']}.", symptom=message["what"], hosts=[link.host.name]
+                )
+            )
         elif kind == "lost" and not self._over.is_set():
             if not self._suspicion or self._suspicion.startswith("MPI dropped"):
                 self._suspicion = f"{message['what']} on {link.host.name}"
             self._sense_trouble()
 
-    def _note_exit(self, rank: int, host: str, code: int) -> None:
+    def _blame(self, ranks: list[int], cause: str, status: int) -> LaunchError:
+        hosts = list(dict.fromkeys(self._homes[rank].host.name for rank in ranks))
+        what = {"frozen": "froze or could not be reached", "died": "died"}.get(cause, f"caused a {cause}")
+        message = f"{name_ranks(ranks)} on {', '.join(hosts)} {what}."
+        return LaunchError(message, status, symptom=cause, hosts=hosts, rank=ranks[0])
+
+    def _note_exit(self, rank: int, host: str, code: int, verdict: Message | None) -> None:
         self._exits += 1
         if code == 0:
             self._finished.append(rank)
-        elif not self._failure:
-            self._failure = LaunchError(f"rank {rank} on {host} {describe_exit(code)}.", shell_status(code))
+        elif not self._failure or (self._hearsay and not verdict):
+            how, status = describe_exit(code), shell_status(code)
+            self._failure = LaunchError(
+                f"rank {rank} on {host} {how}.", status, symptom=how, hosts=[host], rank=rank
+            )
+            culprits = [each for each in verdict["ranks"] if each in self._homes] if verdict else []
+            if verdict and culprits:  # This rank only did as its watchdog said.
+                self._failure = self._blame(culprits, verdict["cause"], status)
+            self._hearsay = bool(verdict and verdict["cause"] == "died")
             self._sense_trouble()
         if self._exits == self._size:
             self._over.set()

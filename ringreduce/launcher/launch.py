@@ -11,7 +11,7 @@ from ringreduce.launcher.channel import append
 from ringreduce.launcher.console import Console
 from ringreduce.launcher.failure import LaunchError
 from ringreduce.launcher.hosts import Host
-from ringreduce.launcher.job import Job, Order, Site
+from ringreduce.launcher.job import Job, Order, Output, Site
 from ringreduce.launcher.link import Link
 from ringreduce.launcher.plan import Plan, forwarded
 
@@ -31,6 +31,7 @@ class Launch:
         self._plan, self._local = plan, local
         self._links: list[Link] = []
         self._job: Job | None = None
+        self._ending = False  # The work that is left must not be cut short.
         self._interruption: LaunchError | None = None
         self._interrupted = asyncio.Event()
 
@@ -85,8 +86,8 @@ class Launch:
         self._interruption = LaunchError(f"the job was stopped by {number.name}.", 128 + number)
         self._interrupted.set()
         if self._job:
-            self._job.fail(self._interruption, number if number == signal.SIGINT else signal.SIGTERM)
-        else:
+            self._job.stop(self._interruption, number if number == signal.SIGINT else signal.SIGTERM)
+        elif not self._ending:
             self._work.cancel()
 
     def _suspend(self) -> None:
@@ -100,8 +101,10 @@ class Launch:
                 each.send("signal", number=number)
 
     async def _start_and_run(self) -> None:
+        await self._run_job(await self._connected(await self._reach_hosts()), self._order(), self._console)
+
+    async def _connected(self, sites: list[Site]) -> list[Site]:
         plan = self._plan
-        sites = await self._reach_hosts()
         if plan.verbose:
             for site in sites:
                 about = site.link.about
@@ -112,7 +115,11 @@ class Launch:
             from ringreduce.launcher import preflight  # A job on one host starts sooner without it.
 
             sites = await preflight.connect_sites(sites, plan, self._console.say)
-        order = Order(
+        return sites
+
+    def _order(self) -> Order:
+        plan = self._plan
+        return Order(
             plan.command,
             plan.exports,
             plan.mpi_arguments,
@@ -120,7 +127,9 @@ class Launch:
             self._console.windows,
             plan.call_folder,
         )
-        self._job = Job(sites, order, self._console)
+
+    async def _run_job(self, sites: list[Site], order: Order, output: Output) -> None:
+        self._job = Job(sites, order, output)
         feeding = asyncio.create_task(self._feed(self._job))
         try:
             await self._job.run()
@@ -141,15 +150,15 @@ class Launch:
             if host in self._local:
                 self._links.append(await link.to_forked(host, self._local[host]))
             else:
-                self._links.append(await remote.connect(host, plan.routes[host], forwarded(plan, host)))
+                route = plan.routes[host]
+                self._links.append(await remote.connect(host, route, forwarded(plan, route)))
         waits = [asyncio.create_task(each.ready()) for each in self._links]
         await asyncio.wait(waits, timeout=plan.start_timeout, return_when=asyncio.FIRST_EXCEPTION)
         if any(each.lost.done() for each in self._links):
             await asyncio.wait(waits, timeout=_STRAGGLERS)
         problems = [str(wait.exception()) for wait in waits if wait.done() and wait.exception()]
         problems = problems or [
-            f"{each.host.name}: no answer through {plan.routes.get(each.host, ['fork'])[0]} within "
-            f"{plan.start_timeout:g} s. Check that the host is up and lets you in, or raise --start-timeout."
+            link.unanswered(each.host, plan.routes.get(each.host, ["fork"])[0], plan.start_timeout)
             for each in self._links
             if not each.about
         ]
@@ -158,14 +167,9 @@ class Launch:
         if problems:
             raise LaunchError("\nringrun: ".join(problems))
 
-        first = self._links[0]
+        link.check_same_mpi(self._links)
         sites: dict[str, Site] = {}
         for each in self._links:
-            if each.about["vendor"] != first.about["vendor"]:
-                raise LaunchError(
-                    f"{each.host.name} has {each.about['vendor']}, but {first.host.name} has "
-                    f"{first.about['vendor']}. Install the same MPI on every host."
-                )
             same = sites.get(each.about["identity"], Site(each, 0))  # One host may be listed under two names.
             sites[each.about["identity"]] = Site(same.link, same.ranks + each.host.slots)
         return list(sites.values())

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from ringreduce.launcher import agent
@@ -19,6 +19,8 @@ from ringreduce.launcher.hosts import Host
 from ringreduce.version import __version__
 
 Listener = Callable[["Link", Message], Awaitable[None]]
+
+NO_JOB = -1  # Its listener gets the messages that belong to none.
 
 
 class Link:
@@ -34,6 +36,16 @@ class Link:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reading = asyncio.create_task(self._read())
+        self._beating: asyncio.Task[None] | None = None
+
+    def expect_pulse(self, silence: float) -> None:
+        """Count the host as lost after that many seconds without a word; 0 is never."""
+
+        async def watch() -> None:
+            await self._channel.beat_until_silence(silence)
+            self.lose(f"it has been frozen or unreachable for {silence:g} s (--silence-seconds).")
+
+        self._beating = asyncio.create_task(watch()) if silence else None
 
     def send(self, kind: str, **fields: Any) -> None:
         self._channel.send(kind, **fields)
@@ -53,7 +65,7 @@ class Link:
             raise self.lost.result()
         return future.result()
 
-    def _lose(self, reason: str) -> None:
+    def lose(self, reason: str) -> None:
         if not self.lost.done():
             self.lost.set_result(LaunchError(f"{self.host.name}: {reason}"))
 
@@ -61,7 +73,7 @@ class Link:
         while message := await self._channel.receive():
             kind = message["kind"]
             if kind == "hello" and message["version"] != __version__:
-                self._lose(
+                self.lose(
                     f"it has ringreduce {message['version']}, but ringrun is {__version__}. "
                     "Install the same version on every host."
                 )
@@ -70,22 +82,41 @@ class Link:
                 self.about = message
                 self._ready.set_result(None)
             elif kind == "refusal":
-                self._lose(message["reason"])
+                self.lose(message["reason"])
             elif kind == "answer":
                 self._answers.pop(message["ticket"]).set_result(message["result"])
-            elif listener := self.listeners.get(message.get("job", -1)):
+            elif listener := self.listeners.get(message.get("job", NO_JOB)):
                 await listener(self, message)
-        self._lose(await self._explain_loss())
+        self.lose(await self._explain_loss())
 
     async def close(self, patience: float) -> None:
         """Let the agent clean up and go. Cut the connection of one that does not."""
         self._channel.close()
+        if self._beating:
+            self._beating.cancel()
         if self.about:
             await asyncio.wait([self._reading], timeout=patience)
         if self._pid and not (self.about and self._reading.done()):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGKILL)
         self._reading.cancel()
+
+
+def unanswered(host: Host, program: str, timeout: float) -> str:
+    return (
+        f"{host.name}: no answer through {program} within {timeout:g} s. "
+        "Check that the host is up and lets you in, or raise --start-timeout."
+    )
+
+
+def check_same_mpi(links: Sequence[Link]) -> None:
+    first = links[0]
+    for each in links:
+        if each.about["vendor"] != first.about["vendor"]:
+            raise LaunchError(
+                f"{each.host.name} has {each.about['vendor']}, but {first.host.name} has "
+                f"{first.about['vendor']}. Install the same MPI on every host."
+            )
 
 
 def fork_agent(exports: Mapping[str, str]) -> socket.socket:

@@ -6,14 +6,18 @@ import argparse
 import os
 import shlex
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ringreduce import as_horovod, settings
-from ringreduce.launcher import environment, hosts, remote
+from ringreduce.launcher import environment, flags, hosts, remote
 from ringreduce.launcher.failure import USAGE, LaunchError
 from ringreduce.launcher.hosts import Host
+
+if TYPE_CHECKING:
+    from ringreduce.launcher.elastic.terms import Terms
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Plan:
     command: list[str]
     hosts: list[Host]  # `slots` is the number of ranks.
     routes: dict[Host, list[str]]  # The command that reaches each host but this one.
+    route: Callable[[Host], list[str]]  # The same for any host, this one too.
+    elastic: Terms | None
     exports: dict[str, str]
     mpi_arguments: list[str]
     interfaces: list[str]
@@ -42,6 +48,7 @@ class Plan:
             route = self.routes.get(host)
             yield f"{host.target}: {ranks}, " + (f"through {route[0]}" if route else "on this host")
             first += host.slots
+        yield from self.elastic.describe() if self.elastic else ()
         yield f"directory: {os.getcwd()}"
         yield f"command: {shlex.join(self.command)}"
         if self.mpi_arguments:
@@ -83,11 +90,14 @@ def make(options: argparse.Namespace) -> Plan:
         raise LaunchError("there is no command to run. For example: ringrun -np 4 python train.py", USAGE)
     if options.hosts is not None and options.hostfile is not None:
         raise LaunchError("-H and --hostfile both name hosts. Give one of them.", USAGE)
+    script = options.host_discovery_script
+    if script is not None and (not script or options.hosts is not None or options.hostfile is not None):
+        raise LaunchError("--host-discovery-script takes a program, in place of -H or --hostfile.", USAGE)
     if options.ssh_identity_file and not os.access(os.path.expanduser(options.ssh_identity_file), os.R_OK):
         raise LaunchError(f"cannot read the ssh key {options.ssh_identity_file}.", USAGE)
     exports = _exports(options)
     try:
-        start_timeout = settings.load({**os.environ, **exports}).start_timeout
+        chosen = settings.load({**os.environ, **exports})
     except ValueError as error:
         raise LaunchError(str(error), USAGE) from None
 
@@ -98,11 +108,21 @@ def make(options: argparse.Namespace) -> Plan:
         listed = hosts.from_file(options.hostfile)
     else:
         listed = allocated = hosts.from_slurm(os.environ)
-    if not listed and not options.num_proc:
-        raise LaunchError("say how many ranks to start, with -np N.", USAGE)
-    placed = hosts.place(listed or [Host(socket.gethostname(), options.num_proc)], options.num_proc)
+    if not listed and not script:
+        if not options.num_proc:
+            raise LaunchError("say how many ranks to start, with -np N.", USAGE)
+        listed = [Host(socket.gethostname(), options.num_proc)]
+    elastic, size = None, options.num_proc
+    if flags.is_elastic(options):
+        from ringreduce.launcher.elastic import terms  # Other jobs start sooner without it.
+
+        elastic = terms.make(options, [] if script else listed, chosen)
+        size = min(elastic.most, sum(host.slots for host in elastic.hosts))
+    placed = [] if script else hosts.place(listed, size)
 
     def route(host: Host) -> list[str]:
+        if host.is_local():
+            return remote.COMMAND
         if allocated:
             return remote.srun_command(host)
         return remote.ssh_command(host, options.ssh_port, options.ssh_identity_file)
@@ -111,13 +131,15 @@ def make(options: argparse.Namespace) -> Plan:
         command=options.command,
         hosts=placed,
         routes={host: route(host) for host in placed if not host.is_local()},
+        route=route,
+        elastic=elastic,
         exports=exports,
         mpi_arguments=_words("--binding-args", options.binding_args) + _words("--mpi-args", options.mpi_args),
         interfaces=[
             name.strip() for entry in options.interfaces for name in entry.split(",") if name.strip()
         ],
         sockets_only=options.tcp,
-        start_timeout=start_timeout,
+        start_timeout=chosen.start_timeout,
         verbose=options.verbose,
         timestamps=options.prefix_output_with_timestamp,
         output_folder=options.output_filename,
@@ -125,6 +147,6 @@ def make(options: argparse.Namespace) -> Plan:
     )
 
 
-def forwarded(plan: Plan, host: Host) -> dict[str, str]:
+def forwarded(plan: Plan, route: list[str]) -> dict[str, str]:
     """The variables that we take to a host. srun takes the environment itself, with each node's GPUs."""
-    return plan.exports if plan.routes[host][0] == "srun" else environment.portable(os.environ) | plan.exports
+    return plan.exports if route[0] == "srun" else environment.portable(os.environ) | plan.exports

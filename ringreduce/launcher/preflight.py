@@ -25,8 +25,9 @@ async def connect_sites(sites: list[Site], plan: Plan, say: Callable[[str], None
         choices = survey.choices | tuning.from_arguments(plan.mpi_arguments)
         network = await asyncio.wait_for(survey.choose(plan.interfaces, choices), plan.start_timeout)
     except asyncio.TimeoutError:
+        silent = sorted(survey.awaited())
         raise LaunchError(
-            f"{', '.join(sorted(survey.awaited()))} stopped answering during the checks."
+            f"{', '.join(silent)} stopped answering during the checks.", symptom="unreachable", hosts=silent
         ) from None
     finally:
         survey.close()

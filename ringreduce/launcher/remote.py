@@ -29,7 +29,7 @@ _AGENT = (
     "import sys; sys.path[:] = filter(None, sys.path); "  # The user's files must not shadow modules.
     "from ringreduce.launcher.agent import serve_standard_streams; serve_standard_streams()"
 )
-_COMMAND = [sys.executable, "-I", "-S", "-c", _BOOT]
+COMMAND = [sys.executable, "-I", "-S", "-c", _BOOT]
 
 # What ssh or the remote shell said, and what it means.
 _CAUSES = {
@@ -52,7 +52,7 @@ def ssh_command(host: Host, port: int | None, identity_file: str | None) -> list
     options = ["-T", "-o", "BatchMode=yes"]
     options += ["-p", str(port)] if port else []
     options += ["-i", identity_file] if identity_file else []
-    return ["ssh", *options, host.target, shlex.join(_COMMAND)]
+    return ["ssh", *options, host.target, shlex.join(COMMAND)]
 
 
 def srun_command(host: Host) -> list[str]:
@@ -65,13 +65,15 @@ def srun_command(host: Host) -> list[str]:
         "--cpu-bind=none",
         "--mpi=none",
         "--export=ALL",
-        *_COMMAND,
+        *COMMAND,
     ]
 
 
 def _diagnose(host: Host, program: str, said: str, was_ready: bool) -> str:
     last = said.strip().splitlines()[-3:]
     quoted = "".join(f"\n    {line.strip()}" for line in last)
+    if was_ready and program == COMMAND[0]:
+        return f"ringrun's agent there was killed.{quoted}"
     if was_ready:
         return f"the connection was lost: the host, its {program} or ringrun's agent there has died.{quoted}"
     for pattern, cause in _CAUSES.items():

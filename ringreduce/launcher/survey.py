@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Survey:
         self._secret = secrets.token_hex(32)
         self._tests: dict[Network, asyncio.Task[str | None]] = {}
         self._unanswered: list[str] = []
+        self._misses: dict[Network, Counter[str]] = {}  # How many failed probes each host had a part in.
 
     def awaited(self) -> set[str]:
         return set(self._unanswered)
@@ -99,7 +101,12 @@ class Survey:
         else:
             headline = f"the hosts do not reach each other with {choice}."
             cure = "Name an interface that works, or leave the choice out and ringrun will find one."
-        raise LaunchError("\n".join([headline, *lines, cure]))
+        # An elastic job goes on without the host that spoils the most promising network.
+        misses = min(filter(None, self._misses.values()), key=Counter.total, default=None)
+        worst = [max(reversed(self.names), key=misses.__getitem__)] if misses else []
+        raise LaunchError(
+            "\n".join([headline, *lines, cure]), symptom="unreachable" * len(worst), hosts=worst
+        )
 
     def _test(self, network: Network) -> asyncio.Task[str | None]:
         if network not in self._tests:
@@ -118,6 +125,8 @@ class Survey:
             results = await self._ask(
                 host, "probe", source=network[host].address, targets=targets, timeout=self._timeout
             )
+            for peer in (peer for peer, result in zip(peers, results, strict=True) if result):
+                self._misses.setdefault(network, Counter()).update((self.names[host], self.names[peer]))
             return [
                 f"{self.names[host]} to {self.names[peer]} at {network[peer].address}: {result}"
                 for peer, result in zip(peers, results, strict=True)

@@ -1,5 +1,6 @@
 """PyTorch: `import ringreduce.torch as hvd`."""
 
+from ringreduce.torch import elastic as elastic
 from ringreduce.torch.compression import Compression as Compression
 from ringreduce.torch.functions import broadcast_optimizer_state as broadcast_optimizer_state
 from ringreduce.torch.functions import broadcast_parameters as broadcast_parameters

@@ -1,0 +1,83 @@
+"""TorchState, and the handlers with which it restores PyTorch's objects in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ringreduce.elastic.handlers import StateDictHandler
+from ringreduce.elastic.handlers import StateHandler as StateHandler
+from ringreduce.elastic.objects import ObjectState
+from ringreduce.elastic.sampler import ElasticSampler
+from ringreduce.torch.elastic import stored
+
+Registry = list[tuple[type, type[StateHandler]]]
+
+stored.register()
+
+
+class ModelStateHandler(StateDictHandler):
+    replicated = True
+
+    def own_state(self) -> dict[str, torch.Tensor]:
+        """Buffers, such as batch norm's statistics, follow each rank's own data."""
+        buffers = {}
+        for name, buffer in self.value.named_buffers():
+            if not torch.nn.parameter.is_lazy(buffer) and buffer.is_cpu:  # A GPU would be waited for.
+                buffers[name] = buffer
+        return buffers
+
+    @torch.no_grad()
+    def load_own_state(self, stored: dict[str, torch.Tensor]) -> None:
+        for name, buffer in self.value.named_buffers():
+            if name in stored and stored[name].shape == buffer.shape:  # A cache may have grown.
+                buffer.copy_(stored[name])
+
+
+class OptimizerStateHandler(StateDictHandler):
+    replicated = True
+
+
+class SamplerStateHandler(StateDictHandler):
+    """Every rank has the same position, so nothing needs merging."""
+
+
+class _GeneratorHandler(StateHandler):
+    def state_dict(self) -> Any:
+        return self.value.get_state()
+
+    def load_state_dict(self, stored: Any) -> None:
+        self.value.set_state(stored)
+
+
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+    (torch.Generator, _GeneratorHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    return _registry
+
+
+def set_handler_registry(registry: Registry) -> None:
+    """The first entry whose type fits a value gives its handler."""
+    global _registry
+    _registry = registry
+
+
+class TorchState(ObjectState):
+    """Models, optimizers, samplers and anything with a state_dict() are restored in place."""
+
+    def __init__(
+        self, model: torch.nn.Module | None = None, optimizer: Optimizer | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
+
+    def _handler_for(self, value: Any) -> StateHandler | None:
+        kind = next((handler for fits, handler in _registry if isinstance(value, fits)), None)
+        return kind(value) if kind else super()._handler_for(value)
