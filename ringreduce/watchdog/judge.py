@@ -50,7 +50,7 @@ class Judge:
     def hear(self, message: Message) -> None:
         rank, kind = message["rank"], message["kind"]
         record = self._records[rank]
-        record.update(message, self._now, self._timing.quiet)
+        record.update(message, self._now)
         if kind == "answer" and message["question"] == self._question:
             self._answers[rank] = message
         if rank in self._awaited and (rank in self._answers or not record.can_answer):
@@ -68,7 +68,7 @@ class Judge:
         """Its warden is "unreachable" or "reachable" again; or has "closed" its line, or is "lost"."""
         for rank in self._hosts[host][1]:
             record = self._records[rank]
-            record.unreachable_since = self._now - self._timing.quiet if news == "unreachable" else None
+            record.unreachable_since = self._now if news == "unreachable" else None
             if news in ("closed", "lost"):
                 record.quiet_since, record.waits, record.stuck_since = None, [], None
                 record.lost, record.watched = news == "lost" and not record.gone, False

@@ -54,12 +54,12 @@ class Record:
         """It will never again take part in that operation's process set."""
         return self.exiting or self.generation > int(wait.group.partition(" ")[0])
 
-    def update(self, message: Message, now: float, quiet: float) -> None:
+    def update(self, message: Message, now: float) -> None:
         kind = message["kind"]
         if kind == "awake":
             self.watched, self.quiet_since = True, None
         elif kind == "quiet":
-            self.quiet_since = now - quiet
+            self.quiet_since = now
         elif kind == "waits":
             self.waits = [Wait(*each) for each in message["waits"]]
             self.waiting_since, self.episode = now - message["age"], message["episode"]

@@ -61,7 +61,9 @@ def deadlock(survey: Survey, caught: Collection[int]) -> str:
 def stall(
     survey: Survey, waiting: Sequence[int], culprits: Collection[int], age: float, limit: float, now: float
 ) -> str:
-    if any(survey.missing(wait) for rank in waiting for wait in survey.records[rank].waits):
+    if not any(survey.records[rank].watched for rank in culprits):
+        cause = f"{_who(survey, waiting)} {_has(waiting)} been waiting for {age:.0f} s."
+    elif any(survey.missing(wait) for rank in waiting for wait in survey.records[rank].waits):
         cause = f"{_who(survey, culprits)} {_has(culprits)} kept others waiting for {age:.0f} s."
     else:
         cause = f"every rank has come, but after {age:.0f} s the data has not arrived. Check the network."

@@ -92,7 +92,7 @@ class Warden:
         if before <= self._timing.quiet < after:
             self._judge.hear_of_host(host, "unreachable")
         # The judge knows better which side is cut off, so it gets to speak first.
-        limit = self._timing.silence + self._timing.tick * (4 if self._plan.host == 1 else 10)
+        limit = self._timing.silence + self._timing.tick * (8 if self._plan.host == 1 else 14)
         if self._plan.host and before <= limit < after:
             self._spawn(self._judge.run())
 

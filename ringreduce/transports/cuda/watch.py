@@ -109,9 +109,8 @@ class Watch:
             for communicator in self._communicators if self._failure is None else ():
                 communicator.check_async_error()
             if time.monotonic() - self._since > DEADLINE_SECONDS:
-                self.abort(
-                    f"NCCL has not finished it in {DEADLINE_SECONDS:g} s (--stall-check-shutdown-time-seconds)"
-                )
+                flag = "--stall-check-shutdown-time-seconds"
+                self.abort(f"NCCL has not finished it in {DEADLINE_SECONDS:g} s ({flag})")
 
     def _forget_finished(self) -> None:
         while self.launches and (end := self.launches[0].end) and end.event.done:

@@ -1,0 +1,1 @@
+"""Our C++ under ASan, UBSan and TSan: `python -m tests.sanitize`."""

@@ -1,0 +1,1 @@
+"""Seeded random programs on real ranks: `python -m tests.stress --help`."""

@@ -1,0 +1,100 @@
+"""A rank dies, leaves or freezes while others need it."""
+
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from tests.launcher.tools import needs_mpich
+from tests.watchdog.tools import Job, seconds
+
+HOST = socket.gethostname()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "victim", "act", "words"),
+    [
+        ("ringrun", 1, "raise KeyError('batch')", "KeyError: 'batch'"),
+        ("mpirun", 0, "raise KeyError('batch')", "KeyError: 'batch'"),
+        ("ringrun", 0, "os.kill(os.getpid(), 9)", "SIGKILL"),
+        ("mpirun", 2, "os.kill(os.getpid(), 9)", "signal 9"),
+        ("ringrun", 2, "sys.exit(0)", "exited with status 0"),
+        ("mpirun", 1, "hvd.shutdown(); time.sleep(60)", "called shutdown()"),
+        pytest.param("mpich", 1, "os._exit(0)", "os._exit()", marks=needs_mpich),
+    ],
+)
+def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
+    source = f"""
+        if rank == {victim}:
+            say("now")
+            {act}
+        hvd.allreduce(1.0, name="loss")
+        """
+    with Job.of(3, source, launcher=launcher) as job:
+        job.expect("now")
+        status = job.wait(5)
+        assert status != 0 or launcher == "mpich"  # Its mpiexec hides the status of the ranks that it kills.
+        (report,) = job.reports()
+        assert report.startswith(f"rank {victim} on {HOST} ") and words in job.output, job.output
+        assert f"allreduce 'loss'  train.py:{job.line('loss')}" in report
+        assert job.output.count("Traceback") == act.startswith("raise")
+        assert job.verdict() == {"cause": "died", "ranks": [victim]}
+
+
+def test_the_survivors_get_time_to_handle_sigterm():
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2), say("saved"), os._exit(0)))
+        hvd.barrier()
+        os._exit(5) if rank else time.sleep(60)
+        """
+    with Job.of(2, source) as job:
+        assert job.wait() == 5 and "saved" in job.output, job.output
+
+
+@pytest.mark.parametrize("launcher", ["ringrun", "mpirun"])
+def test_a_frozen_rank_ends_the_job(launcher):
+    with Job.of(
+        3, "while True: hvd.allreduce(np.ones(1000), name='loss')", seconds(silence=1.5), launcher
+    ) as job:
+        victim = 0 if launcher == "ringrun" else 2
+        job.pid(1)
+        os.killpg(os.getpgid(job.pid(victim)), signal.SIGSTOP)
+        began = time.monotonic()
+        assert job.wait(8) != 0 and time.monotonic() - began > 1.5
+        (report,) = job.reports()
+        assert report.startswith(f"rank {victim} on {HOST} has been frozen for 1.5 s")
+        assert job.verdict() == {"cause": "frozen", "ranks": [victim]}
+
+
+def test_a_message_from_a_rank_that_left_before_they_ever_talked():
+    source = """
+        if rank == 0:
+            try:
+                hvd.recv(np.zeros(1), 1)
+            except hvd.PeerLeftError as error:
+                say(error)
+        """
+    with Job.of(2, source) as job:
+        assert job.wait(15) == 0 and "because rank 1 has exited" in job.output and not job.reports()
+
+
+def test_a_rank_that_does_not_come_back_to_init():
+    source = """
+        hvd.shutdown()
+        time.sleep(1.5) if rank else hvd.init()  # Again.
+        """
+    with Job.of(2, source, seconds(warning=0.6)) as job:
+        assert job.wait(15) != 0
+        stall, *_, death = job.reports()
+        assert f"rank 0  init()  train.py:{job.line('Again')}  waits for rank 1" in stall
+        assert death.startswith(f"rank 1 on {HOST} exited") and "init()" in death
+
+
+def test_the_job_outlives_its_watchdog():
+    with Job.of(2, "say('up'); time.sleep(1.5); hvd.barrier()", seconds(silence=0.5)) as job:
+        job.expect("up")
+        (warden,) = job.wardens()
+        warden.kill()
+        assert job.wait() == 0 and job.output.count("The job goes on without it") == 1
