@@ -49,10 +49,8 @@ train = optimizer.minimize(loss, global_step)
 config = tf.ConfigProto()
 config.gpu_options.visible_device_list = str(hvd.local_rank())
 with tf.train.MonitoredTrainingSession(
-    checkpoint_dir=options.checkpoints
-    if hvd.rank() == 0
-    else None,  # The hook passes on what rank 0 restores.
-    hooks=[hvd.BroadcastGlobalVariablesHook(0)],
+    checkpoint_dir=options.checkpoints if hvd.rank() == 0 else None,
+    hooks=[hvd.BroadcastGlobalVariablesHook(0)],  # Passes on what rank 0 has restored.
     save_summaries_steps=None,
     save_summaries_secs=None,
     log_step_count_steps=None,

@@ -147,12 +147,16 @@ void register_op(const std::string& name, bool same_shape) {
   tf->TF_RegisterOpDefinition(op, status);
   status.check();
 
-  // The C API gives no stream for the built-in GPU device, so TensorFlow copies to and from the host.
-  for (const char* device : {"CPU", "GPU"}) {
+  for (bool on_gpu : {false, true}) {
+    const char* device = on_gpu ? "GPU" : "CPU";
     KernelBuilder* kernel = tf->TF_NewAsyncKernelBuilder(
         name.c_str(), device, create, same_shape ? compute<true> : compute<false>, destroy);
-    tf->TF_KernelBuilder_HostMemory(kernel, "inputs");
-    tf->TF_KernelBuilder_HostMemory(kernel, "outputs");
+    // The C API gives no stream for the built-in GPU device, so TensorFlow copies to and from the host.
+    // On the CPU, saying so would keep results from reusing their inputs' memory.
+    if (on_gpu) {
+      tf->TF_KernelBuilder_HostMemory(kernel, "inputs");
+      tf->TF_KernelBuilder_HostMemory(kernel, "outputs");
+    }
     tf->TF_RegisterKernelBuilder(name.c_str(), kernel, status);
     status.check();
   }

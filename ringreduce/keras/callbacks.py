@@ -49,25 +49,23 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             """On TensorFlow, fit() leaves building to the first step."""
             model.train_function = train
             first = next(batches)
-            internals.build_from(model, first)
-            self._broadcast()
-            return train(itertools.chain([first], batches))
+            if built := internals.build_from(model, first):
+                self._broadcast()
+            logs = train(itertools.chain([first], batches))
+            if not built:
+                self._broadcast()
+            return logs
 
         model.train_function = build_and_train
 
     def _broadcast(self) -> None:
         model, optimizer = self.model, self.model.optimizer
         weights = variables.without(model.weights, self.local_variables)
-        process_set = global_process_set
         if distribution := distribution_of(optimizer):
             weights = distribution.reducer.shared(weights)
-            if self.root_rank in (distribution.reducer.process_set.ranks or ()):
-                if not distribution.reducer.takes_part():
-                    return
-                process_set = distribution.reducer.process_set
         state = []
         if optimizer is not None:
-            if any(allgather_object(optimizer.built, "the optimizer is built", process_set)):
+            if any(allgather_object(optimizer.built, "the optimizer is built")):
                 internals.build(optimizer, model.trainable_weights)
             state = variables.without(optimizer.variables, internals.accumulators(innermost(optimizer)))
             # Keras names a variable's optimizer state after it.
@@ -75,7 +73,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
                 each.path.replace("/", "_") + "_" for each in variables.without(model.weights, weights)
             )
             state = [each for each in state if not each.name.startswith(local)]
-        variables.broadcast(weights + state, self.root_rank, process_set)
+        variables.broadcast(weights + state, self.root_rank, global_process_set)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -86,7 +84,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
-        own = {
+        own: dict[str, Any] = {
             key: value if isinstance(value, numbers.Real | np.ndarray) else keras.ops.convert_to_numpy(value)
             for key, value in logs.items()
             if isinstance(value, numbers.Real | np.ndarray) or keras.ops.is_tensor(value)

@@ -22,7 +22,7 @@ class _Narrowing(Compressor):
     dtype: str
 
     @classmethod
-    def compress(cls, tensor: Any) -> tuple[Any, str | None]:  # type: ignore[override]
+    def compress(cls, tensor: Any) -> tuple[Any, str | None]:
         cast, _, _ = _operations(tensor)
         dtype = keras.backend.standardize_dtype(tensor.dtype)
         return (cast(tensor, cls.dtype), dtype) if dtype in ("float32", "float64") else (tensor, None)

@@ -1,4 +1,4 @@
-"""The public functions, with Horovod's arguments. `name`, the devices and the groups have no effect on optimizers."""
+"""The public functions, with Horovod's arguments. Optimizers ignore `name`, devices and groups."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def load_model(
     legacy_opts: bool = False,
     **options: Any,
 ) -> Any:
-    """A saved model whose optimizer has its state and is distributed, with DistributedOptimizer's `options`."""
+    """A saved model whose optimizer has its state and is distributed anew, with these `options`."""
     if legacy_opts:
         raise ValueError("Keras 3 has no legacy optimizers. Leave out legacy_opts.")
     classes = {each.__name__: each for each in custom_optimizers or ()}

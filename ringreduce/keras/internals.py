@@ -58,5 +58,10 @@ def is_built(model: Any) -> bool:
     return bool(model.built or (model.weights and all(layer.built for layer in layers)))
 
 
-def build_from(model: Any, batch: Any) -> None:
-    model._symbolic_build(data_batch=batch)
+def build_from(model: Any, batch: Any) -> bool:
+    """False for a model that only its own train_step knows how to call."""
+    try:
+        model._symbolic_build(data_batch=batch)
+    except (RuntimeError, ValueError):
+        return False
+    return True

@@ -65,14 +65,9 @@ def innermost(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if isinstance(optimizer, LossScaleOptimizer) else optimizer
 
 
-def check_options(reducer: Reducer, passes: int) -> int:
+def check_passes(passes: int) -> int:
     if not isinstance(passes, int) or passes < 1:
         raise ValueError(f"backward_passes_per_step must be a whole number, 1 or more, not {passes!r}.")
-    if reducer.how.op == ReduceOp.Adasum:
-        raise ValueError(
-            "TensorFlow and Keras optimizers take op=Average or op=Sum. "
-            "For Adasum of the gradients, use DistributedGradientTape(tape, op=Adasum)."
-        )
     return passes
 
 
@@ -83,12 +78,17 @@ def distribute(optimizer: Any, reducer: Reducer, passes: int, average_passes: bo
             f"DistributedOptimizer takes an optimizer of Keras 3, not {optimizer!r}. Make one with "
             "keras.optimizers; for a v1 optimizer, use ringreduce.tensorflow.DistributedOptimizer."
         )
+    if reducer.how.op == ReduceOp.Adasum:
+        raise ValueError(
+            "Keras optimizers take op=Average or op=Sum. "
+            "For Adasum of the gradients, use DistributedGradientTape(tape, op=Adasum)."
+        )
     inner = innermost(optimizer)
-    if check_options(reducer, passes) > 1 and inner.gradient_accumulation_steps != passes:
+    if check_passes(passes) > 1 and inner.gradient_accumulation_steps != passes:
         if inner.built or inner.gradient_accumulation_steps:
             raise ValueError(
-                f"backward_passes_per_step={passes} needs an optimizer that is not yet built and has no other "
-                "gradient_accumulation_steps. Wrap the optimizer as soon as it is made, and set only one of the two."
+                f"backward_passes_per_step={passes} needs an optimizer that is not yet built and has no "
+                "other gradient_accumulation_steps. Wrap it when it is new, and set only one of the two."
             )
         inner.gradient_accumulation_steps = passes
     distribution = Distribution(inner, reducer, sums_passes=passes > 1 and not average_passes)

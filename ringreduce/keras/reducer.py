@@ -73,7 +73,7 @@ class Reducer:
             np.int8,
         )
         (most,) = Reduction(self.process_set, ReduceOp.Max).run(ARRAYS, [own], "which gradients exist")
-        for at in np.flatnonzero(own != most):
+        for at in np.flatnonzero(own != most).tolist():
             index = places[at]
             if own[at] == _ABSENT:
                 gradients[index] = backend.zeros(variables[index], most[at] == _SPARSE)

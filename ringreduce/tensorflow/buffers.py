@@ -50,7 +50,7 @@ class Buffers:
         if shape is None:
             return like, self._targets[like]
         address = self._call.allocate(like, shape)
-        if not address and math.prod(shape):  # The other ranks still need our part in the transfer.
+        if not address and all(shape):  # The other ranks still need our part in the transfer.
             self.misfits.append(np.empty(math.prod(shape) * DTYPES[self._described[like][0]].size, np.uint8))
             address = self.misfits[-1].ctypes.data
         return like, address

@@ -21,7 +21,7 @@ from ringreduce.collectives.broadcast import Broadcast
 from ringreduce.collectives.operands import TensorRequest
 from ringreduce.collectives.reducescatter import Reducescatter
 from ringreduce.coordinator.coordinator import Coordinator
-from ringreduce.errors import MismatchError
+from ringreduce.errors import MismatchError, RingreduceError
 from ringreduce.tensorflow import replicas
 from ringreduce.tensorflow._kernels import Call
 from ringreduce.tensorflow.buffers import Buffers
@@ -31,8 +31,8 @@ _REQUESTS: dict[str, type[TensorRequest]] = {
     kind.collective: kind for kind in (Allreduce, Allgather, Alltoall, Broadcast, Reducescatter)
 }
 
-# What signal handlers raised in the main thread while it ran an op.
-interruptions: list[BaseException] = []
+# What a signal handler raised while an op waited, by thread.
+interruptions: dict[int, BaseException] = {}
 
 
 def serve(call: Call) -> None:
@@ -50,6 +50,11 @@ def serve(call: Call) -> None:
 
 def _start(call: Call, spec: Spec, buffers: Buffers) -> None:
     coordinator = process_set_of(spec.process_set).coordinator()
+    if coordinator._driver == threading.get_ident():  # Once submitted, it could neither end nor be dropped.
+        raise RingreduceError(
+            f"{spec.kind} on rank {coordinator.group.job_rank} was called from a signal handler during "
+            "another collective. Let the handler set a flag for the main loop."
+        )
     operands, how = buffers.operands, spec.how
     if spec.kind == "alltoall":
         operands, how = operands[:1], (buffers.read(1) if operands[1:] else None,)
@@ -68,8 +73,10 @@ def _start(call: Call, spec: Spec, buffers: Buffers) -> None:
     conclude = functools.partial(_conclude, call, buffers, request, coordinator)
     if in_background:
         request.when_done(conclude)
+    elif interruption := _wait(request, coordinator):
+        interruptions[threading.get_ident()] = interruption
+        call.finish(tf.errors.CANCELLED, f"{request.label} was interrupted by {interruption!r}.")
     else:
-        _wait(request, coordinator)
         conclude()
 
 
@@ -85,16 +92,17 @@ def _code_at(file: str, line: int) -> CodeType:
     return (lambda: None).__code__.replace(co_filename=file, co_firstlineno=line)
 
 
-def _wait(request: TensorRequest, coordinator: Coordinator) -> None:
+def _wait(request: TensorRequest, coordinator: Coordinator) -> BaseException | None:
     """Not even Ctrl-C ends it, because the op's memory is freed when the op ends."""
+    interruption = None
     while not request.done:
         try:
             coordinator.wait(request)
         except BaseException as error:
             if error is not request.error:
-                if threading.current_thread() is not threading.main_thread():
-                    raise
-                interruptions.append(error)
+                interruption = error
+    coordinator.release_name(request)
+    return interruption
 
 
 def _conclude(call: Call, buffers: Buffers, request: TensorRequest, coordinator: Coordinator) -> None:
@@ -102,15 +110,12 @@ def _conclude(call: Call, buffers: Buffers, request: TensorRequest, coordinator:
     try:
         if request.error is not None:
             raise request.error
-        if interruptions and threading.current_thread() is threading.main_thread():
-            call.finish(tf.errors.CANCELLED, f"{request.label} was interrupted by {interruptions[-1]!r}.")
-            return
         uneven = isinstance(request, Allgather) and any(len(set(rows)) > 1 for rows in request.rows)
         if buffers.misfits or (call.compiled and uneven):
             raise ValueError(
-                f"{request.label} on rank {coordinator.group.job_rank}: XLA fixes shapes when it compiles, so "
-                "every rank must give as many rows as the others, and get back from alltoall as many as it "
-                "gives. Pad to one shape, or make this call outside jit_compile=True."
+                f"{request.label} on rank {coordinator.group.job_rank}: XLA fixes shapes when it compiles, "
+                "so every rank must give as many rows as the others, and get back from alltoall as many as "
+                "it gives. Pad to one shape, or make this call outside jit_compile=True."
             )
         if isinstance(request, Allgather):
             rank = coordinator.group.rank

@@ -141,8 +141,8 @@ def grouped_reducescatter(
     return _reducescatter(peers, _listed(tensors), compression, op, prescale_factor, postscale_factor)
 
 
-@as_written
-def join() -> Any:  # type: ignore[no-redef]
+@as_written  # type: ignore[no-redef]
+def join() -> Any:
     """Wait until every rank has joined. The result is the last one that did."""
     return Peers().number("join")
 
@@ -174,7 +174,7 @@ def local_size_op(name: str | None = None) -> Any:
     return Peers(0, name).number("query", "local_size")
 
 
-def _allreduce(peers: Peers, tensors: Sequence[Any], compression: Any, op: int, *factors: float) -> list[Any]:
+def _allreduce(peers: Peers, tensors: Sequence[Any], compression: Any, op: int, *factors: Any) -> list[Any]:
     sparse = list(map(TENSORFLOW.is_sparse, tensors))
     if any(sparse) and factors != (1, 1):
         raise NotImplementedError("IndexedSlices take no scale factors. Multiply their values instead.")

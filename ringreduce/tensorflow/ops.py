@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,11 +50,8 @@ def apply(spec: Spec, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]
     node = spec.name and re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_.]", ".", spec.name)
     try:
         return internals.apply_op(op_type(spec.kind), inputs, dtypes, spec.encode(), node)
-    finally:
-        if kernel.interruptions:
-            interruption = kernel.interruptions[-1]
-            kernel.interruptions.clear()
-            raise interruption
+    except tf.errors.CancelledError as error:
+        raise kernel.interruptions.pop(threading.get_ident(), error) from None
 
 
 def located(spec: Spec) -> Spec:

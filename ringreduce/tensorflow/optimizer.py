@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
-from ringreduce.keras.optimizer import check_options, distribute
+from ringreduce.keras.optimizer import check_passes, distribute
 from ringreduce.keras.reducer import Reducer
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.tensorflow.backend import TENSORFLOW, as_written
@@ -105,6 +105,37 @@ class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
         return self._totals[key]
 
 
+class _Adasum(_Optimizer):
+    """Each rank takes `passes` steps of its own. Then what they have changed is combined."""
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.compute_gradients(*args, **kwargs)
+
+    @as_written
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        variables = self._reducer.shared([variable for gradient, variable in pairs if gradient is not None])
+        starts = [self._total(each.ref(), each.shape, each.dtype.base_dtype) for each in variables]
+        counter = self._total(None, [], tf.int64)
+
+        def remember() -> Any:
+            return _after([start.assign(each) for start, each in zip(starts, variables, strict=True)])
+
+        def combine() -> Any:
+            changes = [each.read_value() - start for each, start in zip(variables, starts, strict=True)]
+            combined = zip(variables, starts, self._reducer.reduce(changes, variables), strict=True)
+            return _after(
+                [counter.assign(0), *(each.assign(start + change) for each, start, change in combined)]
+            )
+
+        with tf.control_dependencies([tf.cond(tf.equal(counter, 0), remember, lambda: _after([]))]):
+            step = self._optimizer.apply_gradients(pairs, global_step, name)
+        with tf.control_dependencies([step]):
+            return tf.group(tf.cond(counter.assign_add(1) >= self._passes, combine, lambda: _after([])))
+
+
 def _after(ops: list[Any]) -> Any:
     with tf.control_dependencies(ops):
         return tf.identity(True)
@@ -132,5 +163,7 @@ def DistributedOptimizer(
     reducer = Reducer(TENSORFLOW, *how)
     if not isinstance(optimizer, v1.train.Optimizer):
         return distribute(optimizer, reducer, backward_passes_per_step, average_aggregated_gradients)
-    passes = check_options(reducer, backward_passes_per_step)
-    return _Optimizer(optimizer, name, reducer, passes, average_aggregated_gradients)
+    kind = _Adasum if op == ReduceOp.Adasum else _Optimizer
+    return kind(
+        optimizer, name, reducer, check_passes(backward_passes_per_step), average_aggregated_gradients
+    )

@@ -142,7 +142,7 @@ def _reduction(kind: str, tensors: Tensors, op: int, prescale: float, postscale:
 
 
 def _reducescatter_rule(peers: Peers, upstream: Tensors, how: tuple[Any, ...]) -> list[Any]:
-    downstream = {}
+    downstream: dict[int, Any] = {}
     for dtype in dict.fromkeys(each.dtype for each in upstream):  # The size must have the gradients' dtype.
         alike = {index: each for index, each in enumerate(upstream) if each.dtype == dtype}
         peers.size = tf.cast(peers.number("query", "size"), dtype)

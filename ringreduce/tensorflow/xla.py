@@ -88,8 +88,8 @@ def _module(spec: Spec, arguments: Sequence[Any], templates: Sequence[Any], stat
             f"module attributes {{jax.uses_shape_polymorphism = {str(not static).lower()}}} {{",
             f"func.func public @main({', '.join(map(': '.join, parameters.items()))}) -> ({types}) {{",
             *lines,
-            f"{results} = stablehlo.custom_call @{_TARGET}({', '.join(operands)}) {{{', '.join(attributes)}}}",
-            f"  : ({', '.join(operands.values())}) -> ({types})",
+            f"{results} = stablehlo.custom_call @{_TARGET}({', '.join(operands)})",
+            f"  {{{', '.join(attributes)}}} : ({', '.join(operands.values())}) -> ({types})",
             f"return {results} : {types}",
             "}}",
         ]

@@ -158,6 +158,22 @@ def test_a_custom_train_step(alone):
     )
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="elsewhere fit() builds every model")
+def test_a_model_that_only_its_train_step_can_build():
+    class Holder(keras.Model):
+        def train_step(self, data):
+            with sys.modules["tensorflow"].GradientTape() as tape:
+                loss = keras.ops.mean(self.held(data[0]) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    model = Holder()
+    model.held = network(hvd.rank(), built=False)
+    ours = fit_together(model, hvd.DistributedOptimizer(SGD(0.1, 0.9)))
+    assert len(ours) == 4
+    assert_alike(ours, hvd.broadcast_object(ours))
+
+
 def test_local_layers_stay_local():
     model = network(hvd.rank())
     optimizer = hvd.PartialDistributedOptimizer(SGD(0.1, 0.9), local_layers=model.layers[-1])
@@ -214,6 +230,10 @@ def test_ranks_with_fewer_batches_can_join():
 
 def test_warm_up_schedule_and_metrics(tmp_path):
     model, rates = network(hvd.rank()), []
+
+    def note_rate(batch, logs):
+        rates.append(float(model.optimizer.learning_rate.numpy()))
+
     best = hvd.callbacks.BestModelCheckpoint("loss")
     best.filepath = tmp_path / "best.keras"
     callbacks = [
@@ -221,9 +241,7 @@ def test_warm_up_schedule_and_metrics(tmp_path):
         hvd.callbacks.MetricAverageCallback(),
         hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=1),
         hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=1),
-        keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda batch, logs: rates.append(callbacks[2]._rate())
-        ),
+        keras.callbacks.LambdaCallback(on_train_batch_begin=note_rate),
         best,
     ]
     ours = fit_together(model, hvd.DistributedOptimizer(SGD(0.1, 0.9)), callbacks, epochs=3)

@@ -1,3 +1,4 @@
+import operator
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ringreduce.tensorflow as hvd
 from ringreduce.dtypes import DTYPES
+from ringreduce.tensorflow import _kernels, kernel
 from ringreduce.tensorflow.internals import VERSION
 from tests.tensorflow.modes import TF2, TRACED, needs_xla, run, traced
 
@@ -195,10 +197,8 @@ def test_process_sets_and_queries(mode):
     ends = hvd.add_process_set([0, hvd.size() - 1] if hvd.size() > 2 else [0])
 
     def collectives(x):
-        included = hvd.process_set_included_op(ends.process_set_id)
-        total = tf.cond(
-            tf.equal(included, 1), lambda: hvd.allreduce(x, op=hvd.Sum, process_set=ends), lambda: x
-        )
+        included = tf.equal(hvd.process_set_included_op(ends.process_set_id), 1)
+        total = tf.cond(included, lambda: hvd.allreduce(x, op=hvd.Sum, process_set=ends), lambda: x)
         numbers = [
             hvd.size_op(ends.process_set_id),
             hvd.size_op(),
@@ -286,6 +286,21 @@ def test_xla_keeps_the_order_of_independent_calls():
     assert run("xla", collectives, np.ones((200, 200), np.float32)) == list(range(12))
 
 
+def test_a_result_reuses_the_memory_of_an_input_that_nothing_else_needs():
+    reused = []
+
+    def spy(call):
+        reused.extend(map(operator.eq, call.sources, call.targets))
+        kernel.serve(call)
+
+    _kernels.set_handler(spy)
+    try:
+        run("function", lambda x: hvd.grouped_allreduce([tf.exp(x), x]), data(0))
+    finally:
+        _kernels.set_handler(kernel.serve)
+    assert reused == [True, False]
+
+
 def test_saved_model(tmp_path):
     module = tf.Module()
     module.total = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), input_signature=[tf.TensorSpec([])])
@@ -302,3 +317,13 @@ def test_ctrl_c_is_raised_once_the_op_has_ended():
         time.sleep(1)
         assert float(hvd.allreduce(1.0)) == 1
     assert hvd.allgather_object(hvd.rank()) == list(range(hvd.size()))
+
+
+@everywhere
+def test_a_rank_that_leaves_is_an_error_and_not_a_hang(mode):
+    if hvd.rank():
+        with pytest.raises(tf.errors.UnknownError, match="rank 0 has exited"):
+            run(mode, hvd.allreduce, data(0))
+    hvd.shutdown()
+    hvd.init()
+    assert run(mode, hvd.allreduce, np.array(2.0)) == 2

@@ -86,6 +86,16 @@ def test_a_tape_that_only_watches_does_not_stop_the_optimizer_from_reducing(mode
     assert_allclose(weight, -np.bincount(np.arange(hvd.size()) % 2) / hvd.size(), rtol=1e-6)
 
 
+def test_a_distributed_optimizer_goes_into_a_checkpoint(tmp_path):
+    model, optimizer = replica(), hvd.DistributedOptimizer(sgd())
+    train("function", model, optimizer, batches(hvd.rank()), hvd.DistributedGradientTape)
+    checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
+    path = checkpoint.save(tmp_path / "step")
+    optimizer.iterations.assign(0)
+    checkpoint.restore(path)
+    assert int(optimizer.iterations) == STEPS
+
+
 def test_gradients_that_some_ranks_or_all_lack():
     sources = {
         name: tf.Variable(np.ones((3, 1), np.float32)) for name in ("first", "rows", "mixed", "nobody")
@@ -211,6 +221,19 @@ def test_v1_optimizer_and_hook(bare, passes):
     assert_alike(ours, train_v1(0, batches(), bare=bare))
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_v1_adasum_adds_orthogonal_steps_and_averages_equal_ones(passes):
+    with tf.Graph().as_default():
+        apart, alike = v1.Variable(np.ones(hvd.size(), np.float32)), v1.Variable([1.0])
+        loss = tf.reduce_sum(apart * tf.one_hot(hvd.rank(), hvd.size())) + alike[0]
+        sgd = v1.train.GradientDescentOptimizer(1.0)
+        step = hvd.DistributedOptimizer(sgd, op=hvd.Adasum, backward_passes_per_step=passes).minimize(loss)
+        with v1.train.MonitoredTrainingSession() as session:
+            for _ in range(4):
+                session.run(step)
+            assert_allclose(np.concatenate(session.run([apart, alike])), -3, rtol=1e-6)
+
+
 @pytest.mark.parametrize("mode", TRACED)
 def test_steps_in_a_compiled_loop(mode):
     weight = tf.Variable(0.0)
@@ -231,7 +254,7 @@ def test_memory_is_flat_when_every_step_wraps_a_new_tape():
     def use_after(steps):
         for _ in range(steps):
             with tf.GradientTape() as tape:
-                loss = tf.add_n(weights) * weights[0]
+                loss = tf.reduce_sum(weights[0] @ weights[1] @ weights[2])
             hvd.DistributedGradientTape(tape).gradient(loss, weights)
         gc.collect()
         return np.array([psutil.Process().memory_info().rss, len(gc.get_objects())])

@@ -24,6 +24,4 @@ def run(mode, function, *arrays):
     config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-        return session.run(
-            function(*inputs), {each: array for each, array in zip(inputs, arrays, strict=True)}
-        )
+        return session.run(function(*inputs), dict(zip(inputs, arrays, strict=True)))

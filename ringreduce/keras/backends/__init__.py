@@ -21,7 +21,8 @@ def current() -> Backend:
     name = keras.backend.backend()
     if name not in _PLACES:
         raise NotImplementedError(
-            f"ringreduce cannot train on Keras's {name} back end. Set KERAS_BACKEND to one of {', '.join(_PLACES)}."
+            f"ringreduce cannot train on Keras's {name} back end. "
+            f"Set KERAS_BACKEND to one of {', '.join(_PLACES)}."
         )
     module, instance = _PLACES[name]
     backend: Backend = getattr(importlib.import_module(module), instance)
