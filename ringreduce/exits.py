@@ -84,6 +84,8 @@ def _ending_the_job(report: ExceptHook) -> ExceptHook:
             time.sleep(_DEFERENCE_SECONDS + watched * AFTERMATH_SECONDS)
         report(kind, error, traceback)
         sys.stdout.flush()
+        if watched:
+            member.await_inquest()
         if not _finalizing_is_ours():  # mpi4py would wait for the other ranks.
             _abort_at_exit()
         exit_after(_GRACE_SECONDS, 1)

@@ -40,6 +40,7 @@ class Coordinator:
         self.rounds = Rounds(group, settings, self._finish)
         self._driving = threading.Lock()  # Held by the thread that advances the rounds.
         self._driver: int | None = None  # That thread, if it is a caller.
+        self._driven: Request | None = None  # What that caller waits for.
         self._unfinished: dict[Request, None] = {}
         self._in_flight: dict[str, Request] = {}
         self._progress = threading.Condition()
@@ -75,11 +76,11 @@ class Coordinator:
         try:
             if not request.done and self._driving.acquire(False):
                 try:
-                    self._driver = threading.get_ident()
+                    self._driver, self._driven = threading.get_ident(), request
                     while not request.done and self._advance(_CALLER_PATIENCE):
                         pass
                 finally:
-                    self._driver = None
+                    self._driver = self._driven = None
                     self._driving.release()
         finally:
             if self._unfinished:
@@ -113,9 +114,8 @@ class Coordinator:
 
     def blocked(self) -> dict[int, Request]:
         """The threads that are in wait(), and what holds each up. Safe in any thread."""
-        driver, unfinished = self._driver, self.unfinished()
-        blocked = {driver: unfinished[0]} if driver is not None and unfinished else {}
-        return blocked | {ident: each for ident, each in self._sleepers.copy().items() if not each.done}
+        waits = [(self._driver, self._driven), *self._sleepers.copy().items()]
+        return {ident: request for ident, request in waits if ident and request and not request.done}
 
     def begin_closing(self, abandon: bool) -> None:
         """Leave the process set. Unless they are abandoned, requests get one round to match."""

@@ -7,8 +7,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ringreduce.coordinator.coordinator import Coordinator, submitters
 from ringreduce.coordinator.request import Join, Request
@@ -34,7 +35,7 @@ class Activity:
         self.starting: Request | None = None  # Stands for an init() after shutdown().
         self._size = size
         self._stranded: list[Wait] = []
-        self._ages: dict[int, tuple[Request, float]] = {}
+        self._ages: WeakKeyDictionary[Request, float] = WeakKeyDictionary()  # Weak: requests hold tensors.
         self._progress = 0
         self._waits: list[Wait] = []
         self._stuck = False
@@ -49,22 +50,21 @@ class Activity:
         """A notice for the judge, if the waits that have lasted since the last look are not the same."""
         progress = sum(each.rounds.fruitful for each in self.coordinators)
         moved, self._progress = progress != self._progress, progress
-        earlier, self._ages = self._ages, {}
-        lasting: dict[int, Awaited] = {}
-        for awaited in self._awaited():
-            key = id(awaited.request)
-            lasts = key in earlier and not (moved and awaited.in_background)
-            self._ages[key] = awaited.request, earlier[key][1] + elapsed if lasts else 0.0
-            if lasts:
-                lasting[key] = awaited
-        oldest = sorted(lasting, key=lambda key: -self._ages[key][1])[:_MOST_WAITS]
-        waits = [self._describe(*lasting[key][:2]) for key in oldest] + self._start_wait()
-        stuck = bool(waits) and not moved and len(self._ages) == len(oldest) and self._all_blocked()
+        earlier, self._ages = self._ages, WeakKeyDictionary()
+        lasting: dict[Request, Coordinator] = {}
+        for coordinator, request, in_background in self._awaited():
+            if request in earlier and not (moved and in_background):
+                self._ages[request], lasting[request] = earlier[request] + elapsed, coordinator
+            else:
+                self._ages.setdefault(request, 0.0)
+        oldest = sorted(lasting, key=lambda request: -self._ages[request])[:_MOST_WAITS]
+        waits = [self._describe(lasting[request], request) for request in oldest] + self._start_wait()
+        stuck = not moved and self._blocked_in(oldest)
         if (waits, stuck) == (self._waits, self._stuck):  # A new wait is first seen to be absent.
             return None
         self._waits, self._stuck = waits, stuck
         self._episode += 1
-        age = self._ages[oldest[0]][1] if oldest else 0.0
+        age = self._ages[oldest[0]] if oldest else 0.0
         return {"kind": "waits", "waits": waits, "age": age, "stuck": stuck, "episode": self._episode}
 
     def answer(self, question: Message) -> Message:
@@ -81,9 +81,9 @@ class Activity:
             }
         for wait in self._start_wait():
             groups[wait.group] = {"matched": 0, "transferring": False, "joined": False, "has": [wait.key]}
-        waits = {id(each.request): each for each in self._awaited()}
-        doing = [self._describe(*each[:2]) for each in list(waits.values())[:_MOST_WAITS]]
-        unchanged = waits.keys() == self._ages.keys() and self._all_blocked()
+        waits = {request: coordinator for coordinator, request, _ in self._awaited()}
+        doing = [self._describe(waits[request], request) for request in list(waits)[:_MOST_WAITS]]
+        unchanged = self._blocked_in(self._ages)
         return {
             "kind": "answer",
             "question": question["question"],
@@ -111,7 +111,11 @@ class Activity:
                 if request.callbacks or request.polled_at > recently:
                     yield Awaited(coordinator, request, True)
 
-    def _all_blocked(self) -> bool:
+    def _blocked_in(self, requests: Container[Request]) -> bool:
+        """Whether nothing can happen on this rank until one of them is done."""
+        awaited = [each.request for each in self._awaited()]
+        if not awaited or not all(request in requests for request in awaited):
+            return False
         blocked = {ident for each in list(self.coordinators) for ident in each.blocked()}
         return bool(blocked) and _threads_that_count() <= blocked
 
@@ -141,7 +145,8 @@ def _ranges(coordinator: Coordinator) -> list[tuple[int, int]]:
 
 def _keys(coordinator: Coordinator) -> dict[Request, str]:
     """Requests that would match have the same key."""
-    keys, unnamed = {}, 0
+    keys: dict[Request, str] = {}
+    unnamed = 0
     for request in coordinator.unfinished():
         if isinstance(request, Join):
             keys[request] = "join"

@@ -29,6 +29,7 @@ class Judge:
         timing: Timing,
         order: Callable[[Message], None],
         report: Callable[[str], object],
+        abrupt: bool = False,
     ) -> None:
         self._hosts, self._timing, self._order, self._report = hosts, timing, order, report
         homes = {rank: name for name, ranks in hosts for rank in ranks}
@@ -36,7 +37,9 @@ class Judge:
         self._now = 0.0
         self._in_session = self._adjourned = False
         self._stirred = asyncio.Event()
+        self._abrupt = abrupt
         self._failure = False
+        self._first_to_fail: list[int] = []
         self._curious = False
         self._shown_at = -math.inf
         self._question = 0
@@ -62,6 +65,7 @@ class Judge:
             self._stirred.set()
         if record.failed or record.blames is not None:
             self._failure = True
+            self._first_to_fail = self._first_to_fail or [rank] * record.failed
             self._stirred.set()
 
     def hear_of_host(self, host: int, news: str) -> None:
@@ -80,7 +84,7 @@ class Judge:
 
     def is_busy(self) -> bool:
         """Whether a report is due, for the sake of ranks that are still there."""
-        return self._in_session and self._failure and not self._adjourned and bool(self._survivors())
+        return self._in_session and self._failure and not self._adjourned and self._has_victims()
 
     def adjourn(self) -> None:
         self._adjourned = True
@@ -93,6 +97,7 @@ class Judge:
             self._stirred.clear()
             if self._failure:
                 await self._hold_inquest()
+                self._order({"kind": "heard"})
             elif self._curious:
                 await self._show()
             else:
@@ -108,6 +113,10 @@ class Judge:
 
     def _survivors(self) -> list[int]:
         return self._ranks(lambda record: record.watched and not record.gone and not record.failed)
+
+    def _has_victims(self) -> bool:
+        killed = self._ranks(lambda record: record.gone and not record.raised and not record.between_jobs)
+        return bool(self._survivors() or (self._abrupt and len(killed) > 1))
 
     def _longest_wait(self) -> tuple[list[int], float]:
         waiting = self._ranks(lambda record: record.waits and record.running)
@@ -137,22 +146,24 @@ class Judge:
             self._order({"kind": "end", "cause": cause, "ranks": sorted(culprits)})
 
     async def _hold_inquest(self) -> None:
-        culprits: list[int] = []
+        culprits = self._first_to_fail if self._abrupt else []
         for pause in _INQUEST:
             await asyncio.sleep(pause)
             # Later deaths are the launcher's doing.
             blamed = {record.blames for record in self._records if record.blames is not None}
             culprits = culprits or self._ranks(lambda record: record.failed) or sorted(blamed)
-            if not self._survivors():
+            if not self._has_victims():
                 self._adjourned = True
                 return
             survey = await self._survey(stacks=False, patience=_INQUEST_PATIENCE)
             waiting = [rank for rank in self._survivors() if survey.waits(rank, stranded=True)]
             leaving = (self._records[rank] for rank in culprits)
-            if waiting and all(each.failed or each.code is not None for each in leaving):
+            if (waiting or not self._survivors()) and all(
+                each.failed or each.code is not None for each in leaving
+            ):
                 break
         # The launcher says all there is to say when every rank is on its way out by itself.
-        needed = waiting or any(not self._records[rank].exiting for rank in self._survivors())
+        needed = waiting or self._abrupt or any(not self._records[rank].exiting for rank in self._survivors())
         self._end("died", culprits, reports.death(survey, culprits) if needed else "")
 
     async def _show(self) -> None:

@@ -27,7 +27,8 @@ from ringreduce._native import start_pulse
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
 from ringreduce.errors import PeerLeftError
-from ringreduce.mpi import devices, tuning
+from ringreduce.mpi import devices, launchers, tuning
+from ringreduce.mpi.library import Vendor
 from ringreduce.settings import Settings
 from ringreduce.transports.topology import Place, Topology
 from ringreduce.watchdog.activity import Activity
@@ -125,13 +126,20 @@ def note_exception(error: BaseException) -> bool:
     return _member.say({"kind": "raised", "summary": summary[:2000], "where": where, "blames": blames})
 
 
+def await_inquest() -> None:
+    """After note_exception(). Once this rank is gone, the launcher may kill those that waited for it."""
+    if _member:
+        _member.heard.wait(1)
+
+
 class Member:
     def __init__(self, comm: Intracomm, timing: Timing, secret: bytes, address: str, leads: bool) -> None:
         self.timing, self.secret = timing, secret
         self.activity = Activity(comm.Get_size())
         self.on_departure: Callable[[int], None] = lambda rank: None
         self._group, self._leads = comm.Get_group(), leads
-        self._saying = threading.Lock()
+        self._saying = threading.RLock()  # A signal handler may call shutdown().
+        self.heard = threading.Event()  # The judge has looked into a failure.
         self._detached = False
         self._talk, self._pulse = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
         for purpose, line in ("talk", self._talk), ("pulse", self._pulse):
@@ -190,6 +198,8 @@ class Member:
     def _obey(self, order: Message) -> None:
         if order["kind"] == "ask":
             self.say(self.activity.answer(order))
+        elif order["kind"] == "heard":
+            self.heard.set()
         elif order["kind"] == "departed" and order["generation"] > self.activity.generation:
             self.on_departure(order["peer"])
 
@@ -221,8 +231,9 @@ def _start(comm: Intracomm, timing: Timing, everyone: list[Introduction]) -> Mem
                 if topology.host:  # An address that this host has too most likely leads back to it.
                     own = {each.address for each in devices.interfaces()}
                     addresses = [each for each in addresses if each not in own] or addresses
-                descriptors = local.fileno(), network and network.fileno()
-                _spawn(Plan(secret.hex(), timing, hosts, topology.host, pids, addresses, port, *descriptors))
+                descriptors = local.fileno(), network.fileno() if network else None
+                place = hosts, topology.host, pids
+                _spawn(Plan(secret.hex(), timing, _is_abrupt(), *place, addresses, port, *descriptors))
     with _or_go_without():
         return Member(comm, timing, secret, offers[topology.local_ranks[0]][1], leads)
     return None
@@ -236,6 +247,11 @@ def _or_go_without() -> Iterator[None]:
         log.warning(
             f"The watchdog cannot start ({error}). The job goes on, but a hang will not be explained."
         )
+
+
+def _is_abrupt() -> bool:
+    launcher = launchers.detect(os.environ)
+    return bool(launcher and launcher.vendor is Vendor.MPICH and "RINGREDUCE_RANK" not in os.environ)
 
 
 def _own_addresses() -> list[str]:

@@ -44,6 +44,7 @@ class Plan(NamedTuple):
 
     secret: str
     timing: Timing
+    abrupt: bool  # At a rank's death the launcher kills all others at once, and does not say which it was.
     hosts: list[tuple[str, list[int]]]  # Each one's name and ranks.
     host: int
     pids: list[int]  # Of this host's ranks.

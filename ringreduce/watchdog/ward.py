@@ -19,7 +19,7 @@ GIL_PATIENCE = 1.0  # Seconds in which a rank beats but does not answer, before 
 class Ward:
     def __init__(self, rank: int, pid: int, timing: Timing, tell: Callable[[Message], None]) -> None:
         self.rank, self._pid, self._timing = rank, pid, timing
-        self._tell = lambda message: tell({**message, "rank": rank})
+        self._tell_judge = tell
         self.gone = False
         self.doomed = False  # It has failed for another rank's sake, and has nothing left to save.
         self._exiting = False
@@ -98,6 +98,9 @@ class Ward:
         if not self.gone:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, number)
+
+    def _tell(self, message: Message) -> None:
+        self._tell_judge({**message, "rank": self.rank})
 
     def _beat(self) -> None:
         if self._silent_for > self._timing.quiet:

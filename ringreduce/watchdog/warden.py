@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -38,7 +39,7 @@ _MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The olde
 class Warden:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._timing, self._secret = plan, plan.timing, bytes.fromhex(plan.secret)
-        self._judge = Judge(plan.hosts, plan.timing, self._order, self._print)
+        self._judge = Judge(plan.hosts, plan.timing, self._order, self._print, plan.abrupt)
         own = zip(plan.hosts[plan.host][1], plan.pids, strict=True)
         self._wards = {rank: Ward(rank, pid, plan.timing, self._tell) for rank, pid in own}
         self._peers: dict[int, Line] = {}  # By host. Only host 0 has more than one.
@@ -71,7 +72,14 @@ class Warden:
             await asyncio.wait_for(self._printed, 2)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(asyncio.create_task(work))
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception:  # Half a watchdog could end a healthy job. The ranks will warn that it is gone.
+                traceback.print_exc()
+                os._exit(1)
+
+        self._tasks.add(asyncio.create_task(guarded()))
 
     async def _keep_time(self) -> None:
         tick, then = self._timing.tick, time.monotonic()

@@ -22,7 +22,7 @@ HOST = socket.gethostname()
         ("mpirun", 2, "os.kill(os.getpid(), 9)", "signal 9"),
         ("ringrun", 2, "sys.exit(0)", "exited with status 0"),
         ("mpirun", 1, "hvd.shutdown(); time.sleep(60)", "called shutdown()"),
-        pytest.param("mpich", 1, "os._exit(0)", "os._exit()", marks=needs_mpich),
+        pytest.param("mpich", 1, "raise KeyError('batch')", "KeyError: 'batch'", marks=needs_mpich),
     ],
 )
 def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
@@ -34,13 +34,19 @@ def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
         """
     with Job.of(3, source, launcher=launcher) as job:
         job.expect("now")
-        status = job.wait(5)
-        assert status != 0 or launcher == "mpich"  # Its mpiexec hides the status of the ranks that it kills.
+        assert job.wait(5) != 0
         (report,) = job.reports()
         assert report.startswith(f"rank {victim} on {HOST} ") and words in job.output, job.output
         assert f"allreduce 'loss'  train.py:{job.line('loss')}" in report
         assert job.output.count("Traceback") == act.startswith("raise")
         assert job.verdict() == {"cause": "died", "ranks": [victim]}
+
+
+@needs_mpich
+def test_the_first_death_is_named_where_the_launcher_kills_all_at_once():
+    with Job.of(3, "time.sleep(0.5); os._exit(0) if rank == 1 else hvd.barrier()", launcher="mpich") as job:
+        job.wait()
+        assert [report.split(" on ")[0] for report in job.reports()] == ["rank 1"], job.output
 
 
 def test_the_survivors_get_time_to_handle_sigterm():

@@ -95,6 +95,7 @@ def test_ctrl_z_is_no_freeze_and_ctrl_c_interrupts_any_wait():
             [hvd.barrier, lambda: hvd.recv(np.zeros(1), 3), hvd.join, lambda: time.sleep(60)][rank]()
         except KeyboardInterrupt:
             say("interrupted")
+            time.sleep(0.7)  # Leaving would end the others' waits too.
         """
     with Job.of(4, source, seconds(silence=1)) as job:
         job.expect(r"(?s)(up\n.*){4}")
@@ -105,7 +106,7 @@ def test_ctrl_z_is_no_freeze_and_ctrl_c_interrupts_any_wait():
         time.sleep(1)
         job.process.send_signal(signal.SIGINT)
         assert job.wait(5) == 128 + signal.SIGINT
-        assert job.output.count("interrupted") >= 1 and not job.reports(), job.output
+        assert job.output.count("interrupted") == 4 and not job.reports(), job.output
 
 
 @pytest.mark.parametrize("on", [True, False])
