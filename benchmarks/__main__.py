@@ -1,4 +1,4 @@
-"""Time ringreduce beside Horovod, gloo/DDP and bare mpi4py, through PyTorch, checking every result.
+"""Time ringreduce beside its peers, through PyTorch and TensorFlow, checking every result.
 
 The libraries are launched one at a time, in turn, several times over, and each round starts with the next
 one, so a slow spell of the machine falls on all of them. The exit status is 1 if a launch failed or gave a
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.metadata
 import json
 import platform
 import re
@@ -21,7 +22,7 @@ from typing import Any
 import torch
 
 from benchmarks import horovod_environment, launch, plot, table
-from benchmarks.libraries import HOROVOD, OURS, TITLES
+from benchmarks.libraries import FRAMEWORKS, HOROVOD, OURS, TENSORFLOW, TITLES
 from benchmarks.results import compare
 from benchmarks.rows import CLUSTER, ONE_HOST, Layout, Row
 from benchmarks.worker import Series
@@ -118,10 +119,11 @@ def measure(
     failed: list[str] = []
     for repeat in range(options.repeats):
         first = repeat % max(1, len(options.libraries))
-        for layout in dict.fromkeys(row.layout for row in rows):
+        for layout, framework in dict.fromkeys((row.layout, row.workload.framework) for row in rows):
+            alike = [row for row in rows if (row.layout, row.workload.framework) == (layout, framework)]
             for library in options.libraries[first:] + options.libraries[:first]:
-                names = [r.name for r in rows if r.layout == layout and (r.with_peers or library == OURS)]
-                if library in failed or not names:
+                names = [row.name for row in alike if row.with_peers or library == OURS]
+                if library in failed or not names or library not in FRAMEWORKS[framework]:
                     continue
                 start = time.monotonic()
                 try:
@@ -148,6 +150,8 @@ def report(
 ) -> None:
     comparisons = [compare(row, results) for row in rows]
     machine = f"{_processor()}, {launch.CORES} cores, PyTorch {torch.__version__} (Horovod on its own 2.1)"
+    if any(row.workload.framework == TENSORFLOW for row in rows):
+        machine += f", TensorFlow {_tensorflow_version()} (Horovod on 2.15)"
     text = "\n".join([f"{title}. {machine}.\n", table.render(comparisons), *remarks])
     print(f"\n{text}")
     options.output.mkdir(parents=True, exist_ok=True)
@@ -169,6 +173,12 @@ def report(
 def _processor() -> str:
     found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return found[1] if found else platform.machine()
+
+
+def _tensorflow_version() -> str:
+    """Without importing it."""
+    packages = importlib.metadata.packages_distributions().get(TENSORFLOW)
+    return importlib.metadata.version(packages[0]) if packages else "missing"
 
 
 def _names(names: Collection[str]) -> str:

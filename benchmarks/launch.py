@@ -27,7 +27,7 @@ from tests.support import hosts
 
 ROOT = Path(__file__).parents[1]
 CORES = len(os.sched_getaffinity(0))
-TIMEOUT_SECONDS = 180
+TIMEOUT_SECONDS = 420
 
 
 class Link(NamedTuple):
@@ -120,7 +120,7 @@ def _mpich_flags(job: Job, slots: str | None) -> list[str]:
 
 
 def _open_mpi_flags(job: Job) -> list[str]:
-    """For bare mpi4py, and for gloo, whose ranks mpirun only starts and lines up."""
+    """For bare mpi4py, and for the libraries whose ranks mpirun only starts and lines up."""
     crowded = job.ranks > CORES
     settings = {"pml": "ob1", "btl": "self,sm", "mpi_yield_when_idle": str(int(crowded))}
     if job.cluster:

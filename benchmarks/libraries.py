@@ -17,8 +17,16 @@ NamedTensors = Mapping[str, torch.Tensor]
 SumAll = Callable[[NamedTensors], None]
 Distribute = Callable[[nn.Module, Optimizer], tuple[nn.Module, Optimizer]]
 
-OURS, HOROVOD, GLOO, MPI4PY = "ringreduce", "horovod", "gloo", "mpi4py"
-TITLES = {OURS: "ringreduce", HOROVOD: "Horovod", GLOO: "gloo / DDP", MPI4PY: "bare mpi4py"}
+OURS, HOROVOD, GLOO, MPI4PY, MIRRORED = "ringreduce", "horovod", "gloo", "mpi4py", "mirrored"
+TITLES = {
+    OURS: "ringreduce",
+    HOROVOD: "Horovod",
+    GLOO: "gloo / DDP",
+    MPI4PY: "bare mpi4py",
+    MIRRORED: "MultiWorkerMirrored",
+}
+TORCH, TENSORFLOW = "torch", "tensorflow"
+FRAMEWORKS = {TORCH: (OURS, HOROVOD, GLOO, MPI4PY), TENSORFLOW: (OURS, HOROVOD, MIRRORED)}
 
 
 class Library(abc.ABC):
@@ -115,8 +123,13 @@ class Mpi4py(Library):
         mpi.Request.Waitall([mpi.COMM_WORLD.Iallreduce(mpi.IN_PLACE, t.numpy()) for t in tensors.values()])
 
 
-def start(name: str, scratch: Path) -> Library:
+def start(name: str, framework: str, threads: int, scratch: Path) -> Any:
     """Initialise a library on this rank. `scratch` is an empty folder that all ranks see."""
+    torch.set_num_threads(threads)
+    if framework == TENSORFLOW:
+        from benchmarks import tensorflow_steps
+
+        return tensorflow_steps.start(name, threads)
     if name == GLOO:
         return Gloo(scratch)
     if name == MPI4PY:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benchmarks.libraries import GLOO, HOROVOD, MPI4PY
+from benchmarks.libraries import GLOO, HOROVOD, MIRRORED, MPI4PY
 from benchmarks.models import Encoder, ManySmall, resnet_shapes
-from benchmarks.workloads import Allreduce, TrainingStep, Workload
+from benchmarks.workloads import Allreduce, TensorFlowStep, TrainingStep, Workload
 
 MIB = 1 << 20
 GIGABIT_TCP = 1e9 / 8 * 1448 / 1514  # Bytes per second, after Ethernet, IP and TCP headers.
@@ -68,6 +68,20 @@ ONE_HOST = [
         TrainingStep(ManySmall),
         {HOROVOD: 3, GLOO: 2},
         seconds=1,
+    ),
+    *(
+        Row(
+            f"{way}-{size}",
+            f"added to a {step} step, {model}",
+            TensorFlowStep(blocks, widths, fit=way == "fit"),
+            {HOROVOD: 3} if way == "fit" else {HOROVOD: 3, MIRRORED: 2},
+            seconds=4,
+        )
+        for way, step in (("tape", "tf.function"), ("fit", "Keras fit"))
+        for size, model, blocks, widths in (
+            ("large", "14M parameters", 12, (1536, 384)),
+            ("small", "400 small variables", 200, (32,)),
+        )
     ),
 ]
 

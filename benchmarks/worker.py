@@ -14,8 +14,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks import libraries, rows
 from benchmarks.team import Team
 from benchmarks.workloads import Samples
@@ -68,19 +66,18 @@ def measure(job: Job, row: rows.Row, way: str, samples: Samples, team: Team) -> 
 
 def main(folder: Path) -> None:
     job = Job(**json.loads((folder / JOB_FILE).read_text()))
-    torch.set_num_threads(job.threads)
-    library = libraries.start(job.library, folder)
+    chosen = [row for row in (rows.CLUSTER if job.cluster else rows.ONE_HOST) if row.name in job.rows]
+    library = libraries.start(job.library, chosen[0].workload.framework, job.threads, folder)
     team = Team()
     if team.size != job.ranks:
         raise RuntimeError(f"expected {job.ranks} ranks, but MPI sees {team.size}")
     results = []
-    for row in rows.CLUSTER if job.cluster else rows.ONE_HOST:
-        if row.name in job.rows:
-            workload: Any = row.workload
-            ways = dataclasses.replace(workload, **job.rows[row.name]).ways(library, team)
-            for way in list(ways):
-                results.append(measure(job, row, way, ways.pop(way), team))
-                gc.collect()  # Frees this way's model and hooks before the next is timed.
+    for row in chosen:
+        workload: Any = row.workload
+        ways = dataclasses.replace(workload, **job.rows[row.name]).ways(library, team)
+        for way in list(ways):
+            results.append(measure(job, row, way, ways.pop(way), team))
+            gc.collect()  # Frees this way's model and hooks before the next is timed.
     if team.rank == 0:
         (folder / SAMPLES_FILE).write_text(json.dumps([dataclasses.asdict(series) for series in results]))
 

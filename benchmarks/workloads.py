@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Optimizer
 
-from benchmarks.libraries import Distribute, Library, SumAll
+from benchmarks.libraries import TENSORFLOW, TORCH, Distribute, Library, SumAll
 from benchmarks.models import Model, Shape
 from benchmarks.team import Team
 
@@ -28,6 +28,8 @@ FLOAT32_BYTES = 4
 
 class Workload(abc.ABC):
     """A dataclass, so that `calibrate` can set its fields."""
+
+    framework = TORCH  # Each has launches of its own, so that the other's threads are not in the way.
 
     @abc.abstractmethod
     def ways(self, library: Library, team: Team) -> dict[str, Samples]:
@@ -147,6 +149,27 @@ class TrainingStep(Workload):
             torch.testing.assert_close(_probe(replica, number), expected, rtol=1e-5, atol=1e-7)
             baseline = 0 if self.whole else seconds["plain"]
             yield {"seconds": seconds["distributed"] - baseline, "plain": seconds["plain"]}
+
+
+@dataclass(frozen=True)
+class TensorFlowStep(Workload):
+    """The time added to a step of SGD on 16 rows per rank, in a tf.function with a tape or in Keras's fit().
+
+    Samples are pairs, as in TrainingStep. A step of fit() lasts from the start of one batch to that of the
+    next. The model has `blocks` residual blocks, each of dense layers of these widths.
+    """
+
+    blocks: int
+    widths: tuple[int, ...]
+    fit: bool
+    framework = TENSORFLOW
+
+    def ways(self, library: Any, team: Team) -> dict[str, Samples]:
+        from benchmarks import tensorflow_steps
+
+        if self.fit and not library.can_fit:
+            return {}
+        return {"": tensorflow_steps.samples(library, team, self.blocks, self.widths, self.fit)}
 
 
 def _sgd(model: nn.Module) -> Optimizer:
