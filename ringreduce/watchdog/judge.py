@@ -232,5 +232,5 @@ class Judge:
         report = reports.stall(survey, waiting, culprits, age, timing.shutdown, self._now)
         if age >= timing.shutdown:
             self._end("stall", culprits, report)
-        else:
-            self._report(report)
+        elif is_new or any(self._records[rank].silent_since is None for rank in culprits):
+            self._report(report)  # Silence is reported once, and then has a deadline of its own.

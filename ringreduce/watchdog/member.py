@@ -32,7 +32,7 @@ from ringreduce.mpi.library import Vendor
 from ringreduce.settings import Settings
 from ringreduce.transports.topology import Place, Topology
 from ringreduce.watchdog.activity import Activity
-from ringreduce.watchdog.plan import SECRET_BYTES, Message, Plan, Timing, encode
+from ringreduce.watchdog.plan import SECRET_BYTES, VERDICT_VARIABLE, Message, Plan, Timing, encode
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -145,7 +145,7 @@ class Member:
         for purpose, line in ("talk", self._talk), ("pulse", self._pulse):
             line.settimeout(None)  # Whatever the program has made the default.
             line.connect(address)
-            line.sendall(secret + encode([purpose, comm.Get_rank()]))
+            line.sendall(secret + encode([purpose, comm.Get_rank(), os.environ.get(VERDICT_VARIABLE)]))
         start_pulse(self._pulse.fileno(), timing.tick, _DUMP_SIGNAL)
         faulthandler.register(_DUMP_SIGNAL, self._pulse.fileno(), all_threads=True)
         threading.Thread(target=self._serve, name="ringreduce watchdog", daemon=True).start()

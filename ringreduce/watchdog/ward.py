@@ -20,6 +20,7 @@ class Ward:
     def __init__(self, rank: int, pid: int, timing: Timing, tell: Callable[[Message], None]) -> None:
         self.rank, self._pid, self._timing = rank, pid, timing
         self._tell_judge = tell
+        self.verdict_file: str | None = None
         self.gone = False
         self.doomed = False  # It has failed for another rank's sake, and has nothing left to save.
         self._exiting = False

@@ -24,7 +24,6 @@ from ringreduce.watchdog.network import BROKEN, Line
 from ringreduce.watchdog.plan import (
     AFTERMATH_SECONDS,
     LONGEST_MESSAGE,
-    VERDICT_VARIABLE,
     Message,
     Plan,
     encode,
@@ -32,7 +31,7 @@ from ringreduce.watchdog.plan import (
 from ringreduce.watchdog.ward import Ward
 
 _HEAD_START = 0.3  # Seconds by which the culprits exit first, so that the launcher names one of them.
-_SAVING_SECONDS = 5.0  # For a rank that handles SIGTERM, which its launcher will have sent.
+_SAVING_SECONDS = 30.0  # For a rank that handles SIGTERM. Slurm and Kubernetes allow as much.
 _MOST_STRANGERS = 256  # Connections that have yet to prove themselves. The oldest make room.
 
 
@@ -123,8 +122,10 @@ class Warden:
     async def _accept_rank(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = Line(reader, writer)
         if hello := await self._admit(line, line.expect(self._secret)):
-            ward = self._wards[hello[1]]
-            await (ward.hear_talk if hello[0] == "talk" else ward.hear_pulse)(line)
+            purpose, rank, verdict_file = hello
+            ward = self._wards[rank]
+            ward.verdict_file = verdict_file
+            await (ward.hear_talk if purpose == "talk" else ward.hear_pulse)(line)
 
     async def _accept_host(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = Line(reader, writer)
@@ -181,7 +182,8 @@ class Warden:
             if not self._ending:
                 self._ending = True
                 self._judge.adjourn()
-                _write_verdict(order["cause"], order["ranks"])
+                for path in {ward.verdict_file for ward in self._wards.values() if ward.verdict_file}:
+                    _write_verdict(path, order["cause"], order["ranks"])
                 self._spawn(self._end(order["cause"], order["ranks"]))
         else:
             for ward in self._wards.values():
@@ -221,10 +223,9 @@ class Warden:
         return self._printed
 
 
-def _write_verdict(cause: str, ranks: list[int]) -> None:
+def _write_verdict(path: str, cause: str, ranks: list[int]) -> None:
     """For a launcher that starts the job again. Hosts may share the file, and the first verdict stands."""
-    path = os.environ.get(VERDICT_VARIABLE)
-    if path and not (os.path.exists(path) and os.path.getsize(path)):
+    if not (os.path.exists(path) and os.path.getsize(path)):
         draft = f"{path}.{os.urandom(6).hex()}"
         with contextlib.suppress(OSError):
             with open(draft, "xb") as file:

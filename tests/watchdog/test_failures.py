@@ -1,5 +1,6 @@
 """A rank dies, leaves or freezes while others need it."""
 
+import json
 import os
 import signal
 import socket
@@ -28,6 +29,7 @@ HOST = socket.gethostname()
 def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
     source = f"""
         if rank == {victim}:
+            time.sleep(0.5)
             say("now")
             {act}
         hvd.allreduce(1.0, name="loss")
@@ -72,6 +74,19 @@ def test_a_frozen_rank_ends_the_job(launcher):
         (report,) = job.reports()
         assert report.startswith(f"rank {victim} on {HOST} has been frozen for 1.5 s")
         assert job.verdict() == {"cause": "frozen", "ranks": [victim]}
+
+
+def test_each_rank_may_have_a_verdict_file_of_its_own(tmp_path):
+    source = f"""
+        hvd.shutdown()
+        os.environ.update(RINGRUN_VERDICT=f"{tmp_path}/{{rank}}", RINGREDUCE_SILENCE_SECONDS="0.5")
+        hvd.init()
+        os.kill(os.getpid(), signal.SIGSTOP) if rank else hvd.barrier()
+        """
+    with Job.of(2, source) as job:
+        assert job.wait() != 0 and len(job.reports()) == 1, job.output
+    verdicts = {file.name: json.loads(file.read_text()) for file in tmp_path.iterdir()}
+    assert verdicts == {rank: {"cause": "frozen", "ranks": [1]} for rank in "01"}
 
 
 def test_a_message_from_a_rank_that_left_before_they_ever_talked():
