@@ -26,7 +26,11 @@ from ringreduce.elastic.packing import Packed
 from ringreduce.elastic.vault import Vault
 from ringreduce.errors import RingreduceError
 
-_SMALL_BYTES = 64 << 10
+# After a replicated value's name: the part of it in which the ranks differ. It only refines the value, so it
+# is left out where it is large, and where a rank would get another's.
+OWN = "'s own part"
+
+SMALL_BYTES = 64 << 10
 _GENERATORS = "random generators"  # No attribute has this name.
 
 _arrays: Collectives[Any] = Collectives(ARRAYS)
@@ -44,7 +48,7 @@ class Contents(NamedTuple):
 class Restored(NamedTuple):
     values: dict[str, Any]
     generators: dict[str, Any]  # Empty for a rank that the commit did not have.
-    same_size: bool
+    ranks: int
 
 
 class Place:
@@ -113,12 +117,15 @@ class Place:
         if self._vault and self._own_newest() != header:
             self._vault.store_copy(header, body.data)
 
-        sections, same_size = layout.sections(body.data), header.ranks == runtime.size()
+        sections = layout.sections(body.data)
         packed = packing.common_values(sections[header.ranks :]) | packing.own_values(sections[header.writer])
         own = packing.own_values(sections[rank]) if rank < header.ranks else {}
-        packed |= own if same_size else packing.own_values(sections[0])
+        if header.ranks == runtime.size():
+            packed |= own
+        else:
+            packed = _for_other_ranks(packed | packing.own_values(sections[0]))
         values = {name: each.load() for name, each in packed.items() if name != _GENERATORS}
-        return Restored(values, own[_GENERATORS].load() if own else {}, same_size)
+        return Restored(values, own[_GENERATORS].load() if own else {}, header.ranks)
 
 
 def from_first_rank(contents: Contents) -> dict[str, Any]:
@@ -126,12 +133,16 @@ def from_first_rank(contents: Contents) -> dict[str, Any]:
     first, stored = runtime.rank() == 0, np.empty(0, np.uint8)
     if first:
         own, common = _pack(contents, writes=True)
-        body = Body(packing.common_sections(own | common))
+        body = Body(packing.common_sections(_for_other_ranks(own | common)))
         body.write((stored := np.empty(body.length, np.uint8)).data)
     length = broadcast_object(stored.size, 0, "sync")
     stored = _arrays.broadcast_(stored if first else np.empty(length, np.uint8), 0, "sync's values")
     packed = {} if first else packing.common_values(layout.sections(stored.data))
     return {name: each.load() for name, each in packed.items() if name not in contents.per_rank}
+
+
+def _for_other_ranks(values: dict[str, Packed]) -> dict[str, Packed]:
+    return {name: each for name, each in values.items() if not name.endswith(OWN)}
 
 
 @functools.cache
@@ -157,6 +168,9 @@ def _pack(contents: Contents, writes: bool) -> tuple[dict[str, Packed], dict[str
             raise TypeError(
                 f"rank {runtime.rank()} cannot commit state.{name}: {error}. Keep it outside the State."
             ) from error
-        small = packed.size <= _SMALL_BYTES and name not in replicated
-        (own if small or name in contents.per_rank else common)[name] = packed
+        small = packed.size <= SMALL_BYTES and name not in replicated
+        if small or name in contents.per_rank:
+            own[name] = packed
+        elif not name.endswith(OWN):
+            common[name] = packed
     return own, common

@@ -11,10 +11,10 @@ from ringreduce import runtime
 from ringreduce.collectives import control
 from ringreduce.collectives.objects import broadcast_object
 from ringreduce.elastic import sampler
-from ringreduce.elastic.commits import Contents
+from ringreduce.elastic.commits import OWN, Contents
 from ringreduce.elastic.handlers import StateDictHandler, StateHandler, handler_for
 from ringreduce.elastic.sampler import ElasticSampler
-from ringreduce.elastic.state import OWN, State
+from ringreduce.elastic.state import State
 from ringreduce.errors import RingreduceError
 from ringreduce.process_sets import ProcessSet, global_process_set
 
@@ -101,8 +101,8 @@ class ObjectState(State):
         self._passed_over = epochs or None
         return not epochs
 
-    def _restored(self, same_size: bool) -> None:
-        for each in self._samplers() if same_size else ():
+    def _restored(self, ranks: int) -> None:
+        for each in self._samplers() if ranks == runtime.size() else ():
             each.restored_exactly()
 
     def _catch_up(self, last_rank: int) -> None:

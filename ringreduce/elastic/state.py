@@ -19,7 +19,6 @@ P = ParamSpec("P")
 S = TypeVar("S", bound="State")
 T = TypeVar("T")
 
-OWN = "'s own part"  # After a value's name: the part of it in which the ranks differ.
 _series = itertools.count()
 
 
@@ -56,7 +55,7 @@ class State:
 
     def register_per_rank(self, *names: str) -> None:
         """Keep each rank's own copy of these values however large they are, and leave them out of sync()."""
-        self._per_rank.update(names, (name + OWN for name in names))
+        self._per_rank.update(names)
 
     def commit(self) -> None:
         """Make this the point that the job returns to. If the hosts have changed, it does so now."""
@@ -108,8 +107,8 @@ class State:
     def _contents(self) -> Contents:
         return Contents(self.state_dict(), {}, self._per_rank)
 
-    def _restored(self, same_size: bool) -> None:
-        pass
+    def _restored(self, ranks: int) -> None:
+        """The commit was made by that many."""
 
     def _place(self) -> Place:
         self._chosen_place = self._chosen_place or Place.choose(self._series)
@@ -123,7 +122,7 @@ class State:
         if restored := self._place().load():
             self.load_state_dict(restored.values)
             generators.apply(restored.generators)
-            self._restored(restored.same_size)
+            self._restored(restored.ranks)
         return restored is not None
 
 

@@ -98,12 +98,14 @@ class Keeper:
 
     async def load(self, above: int) -> dict[str, Any]:
         notes: list[str] = []
+        before = self._number()
         try:
             damaged = await self._aside(lambda: self._opened_folder().load(self.vault, above, notes.append))
         except (OSError, RingreduceError) as error:
             return {"problem": f"cannot use --state-dir {self._state_dir}: {_reason(error)}"}
-        self._saved = self._number()
-        return {"notes": notes, "damaged": damaged, "number": self._saved}
+        if self._number() > before:
+            self._saved = self._number()
+        return {"notes": notes, "damaged": damaged, "number": self._number()}
 
     async def give(self, start: int) -> str:
         """A piece of the newest commit's body."""

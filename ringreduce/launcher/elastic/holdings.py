@@ -41,9 +41,11 @@ def newest(holdings: Holdings) -> Header | None:
     return next(iter(holdings.values()), None)
 
 
-async def load_from_disk(links: Sequence[Link], state_dir: str, say: Callable[[str], None]) -> None:
-    """One host after the other, so that a shared folder is read once."""
-    best = damaged = 0
+async def load_from_disk(
+    links: Sequence[Link], state_dir: str, held: int, say: Callable[[str], None]
+) -> None:
+    """One host after the other, so that a shared folder is read once. Memory has commit `held`."""
+    best, damaged = held, 0
     said: set[str] = set()
     for link in links:
         answer = await ask_keeper(link, "load", above=best)
@@ -54,9 +56,9 @@ async def load_from_disk(links: Sequence[Link], state_dir: str, say: Callable[[s
                 say(f"{link.host.name}: {note}")
                 said.add(note)
         best, damaged = max(best, answer["number"]), damaged + answer["damaged"]
-    if best:
+    if best > held:
         say(f"resuming from commit {best} in {state_dir}.")
-    elif damaged:
+    elif damaged and not best:
         raise LaunchError(f"every commit in {state_dir} is damaged. To start afresh, move them away.", USAGE)
 
 

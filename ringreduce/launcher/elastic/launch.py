@@ -101,8 +101,9 @@ class ElasticLaunch(Launch):
         """See to it that the ranks will find the newest commit."""
         pool, state_dir, users = self._pool, self._terms.state_dir, [site.link for site in sites]
         held = await self._survey()
-        if not held and state_dir:
-            await holdings.load_from_disk(pool.links, state_dir, self._console.say)
+        number = max((header.number for header in held.values()), default=0)
+        if state_dir and (not number or number < pool.last_commit):  # A spare host may have an old one.
+            await holdings.load_from_disk(pool.links, state_dir, number, self._console.say)
             held = await self._survey()
         commit = holdings.newest(held)
         if pool.last_commit and not commit:
@@ -140,13 +141,26 @@ class ElasticLaunch(Launch):
             room = self._pool.room()
             shrunk = any(room.get(site.link, 0) < site.ranks for site in sites)
             may_grow = self._launches <= self._terms.reset_limit
-            if shrunk or (may_grow and _size(self._pool.placement()) > _size(sites)):
+            if shrunk or (may_grow and await self._can_grow(sites)):
                 break
         if not any(site.link.lost.done() for site in sites):
             self._regrouping = True
             self._console.say("the hosts have changed. The ranks will stop at their next commit.")
             for site in sites:
                 site.link.send("keeper", task="regroup", arguments={})
+
+    async def _can_grow(self, sites: Sequence[Site]) -> bool:
+        """The network is tested first, so that a host which is still cut off disturbs nothing."""
+        if _size(wanted := self._pool.placement()) <= _size(sites):
+            return False
+        try:
+            await self._connected(wanted)
+        except LaunchError as failure:
+            new = {site.link.host.name for site in wanted} - {site.link.host.name for site in sites}
+            for name in new.intersection(failure.hosts) or new:
+                self._pool.blacklist(name, str(failure))
+            return False
+        return True
 
     async def _consider(self, failure: LaunchError, sites: Sequence[Site], words: LastWords) -> None:
         """Raise unless another launch is worth it."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ringreduce.elastic.commits import SMALL_BYTES
 from ringreduce.elastic.handlers import StateDictHandler
 from ringreduce.elastic.handlers import StateHandler as StateHandler
 from ringreduce.elastic.objects import ObjectState
@@ -23,11 +25,12 @@ class ModelStateHandler(StateDictHandler):
 
     def own_state(self) -> dict[str, torch.Tensor]:
         """Buffers, such as batch norm's statistics, follow each rank's own data."""
-        buffers = {}
-        for name, buffer in self.value.named_buffers():
-            if not torch.nn.parameter.is_lazy(buffer) and buffer.is_cpu:  # A GPU would be waited for.
-                buffers[name] = buffer
-        return buffers
+        buffers = {name: each for name, each in self.value.named_buffers() if not is_lazy(each)}
+        return (
+            buffers
+            if sum(each.numel() * each.element_size() for each in buffers.values()) <= SMALL_BYTES
+            else {}
+        )
 
     @torch.no_grad()
     def load_own_state(self, stored: dict[str, torch.Tensor]) -> None:
