@@ -34,15 +34,19 @@ class Activity:
         self.generation = 0  # How often this rank has called shutdown().
         self.starting: Request | None = None  # Stands for an init() after shutdown().
         self._size = size
-        self._stranded: list[Wait] = []
+        self._stranded: list[Wait] = []  # These two are kept from before shutdown().
+        self._departed: int | None = None
         self._ages: WeakKeyDictionary[Request, float] = WeakKeyDictionary()  # Weak: requests hold tensors.
         self._progress = 0
         self._waits: list[Wait] = []
         self._stuck = False
         self._episode = 0  # Goes up whenever the two above change.
 
+    def enter(self, coordinators: Sequence[Coordinator]) -> None:
+        self.coordinators, self._stranded, self._departed = coordinators, [], None
+
     def leave(self) -> None:
-        self._stranded = self._cut_short()
+        self._stranded, self._departed = self._cut_short(), self.departed()
         self.coordinators = ()
         self.generation += 1
 
@@ -96,7 +100,7 @@ class Activity:
 
     def departed(self) -> int | None:
         """The rank whose leaving has made an operation fail."""
-        return next((each.stranded[0] for each in self.coordinators if each.stranded), None)
+        return next((each.stranded[0] for each in self.coordinators if each.stranded), self._departed)
 
     def _cut_short(self) -> list[Wait]:
         stranded = [(each, each.stranded) for each in list(self.coordinators)]

@@ -44,7 +44,7 @@ class Survey:
             rank
             for rank in stuck
             if self.answers.get(rank, {}).get("stuck_episode") == self.records[rank].episode
-            and all(map(self._is_at_rest, self.records[rank].waits))
+            and all(map(self.is_at_rest, self.records[rank].waits))
         }
         needs: dict[frozenset[int], list[int]] = {}
         for rank in caught:
@@ -66,7 +66,7 @@ class Survey:
         state: Message | None = self.answers.get(rank, {}).get("groups", {}).get(wait.group)
         return state
 
-    def _is_at_rest(self, wait: Wait) -> bool:
+    def is_at_rest(self, wait: Wait) -> bool:
         """No verdict and no data is on its way within that process set."""
         if wait.group not in self._at_rest:
             states = [state for rank in wait.ranks if (state := self._state(rank, wait))]

@@ -162,8 +162,10 @@ class Judge:
                 each.failed or each.code is not None for each in leaving
             ):
                 break
-        # The launcher says all there is to say when every rank is on its way out by itself.
-        needed = waiting or self._abrupt or any(not self._records[rank].exiting for rank in self._survivors())
+        # The launcher says all there is to say of an exit that keeps nobody waiting.
+        sudden = any(self._records[rank].raised or not self._records[rank].between_jobs for rank in culprits)
+        at_work = any(not self._records[rank].exiting for rank in self._survivors())
+        needed = waiting or self._abrupt or (sudden and at_work)
         self._end("died", culprits, reports.death(survey, culprits) if needed else "")
 
     async def _show(self) -> None:

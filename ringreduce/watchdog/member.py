@@ -26,7 +26,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from ringreduce._native import start_pulse
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
-from ringreduce.errors import PeerLeftError
 from ringreduce.mpi import devices, launchers, tuning
 from ringreduce.mpi.library import Vendor
 from ringreduce.settings import Settings
@@ -88,7 +87,7 @@ def attach(
         _member = _start(comm, timing, everyone) if wanted else None
     if _member:
         _member.on_departure = on_departure
-        _member.activity.coordinators = coordinators
+        _member.activity.enter(coordinators)
         _member.say({"kind": "joined"})
 
 
@@ -122,7 +121,9 @@ def note_exception(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     summary = "".join(traceback.format_exception_only(error)).strip()
     where = f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    blames = _member.activity.departed() if isinstance(error, PeerLeftError) else None
+    departed = _member.activity.departed()
+    # By its words, because a framework may have turned the PeerLeftError into an error of its own.
+    blames = departed if f"because rank {departed} has exited" in summary else None
     return _member.say({"kind": "raised", "summary": summary[:2000], "where": where, "blames": blames})
 
 

@@ -63,7 +63,7 @@ def stall(
 ) -> str:
     if not any(survey.records[rank].watched for rank in culprits):
         cause = f"{_who(survey, waiting)} {_has(waiting)} been waiting for {age:.0f} s."
-    elif any(survey.missing(wait) for rank in waiting for wait in survey.records[rank].waits):
+    elif not _is_the_network(survey, waiting, culprits):
         cause = f"{_who(survey, culprits)} {_has(culprits)} kept others waiting for {age:.0f} s."
     else:
         cause = f"every rank has come, but after {age:.0f} s the data has not arrived. Check the network."
@@ -93,6 +93,15 @@ def not_connected(hosts: Sequence[tuple[str, list[int]]], plan: Plan) -> str:
             "will show only as a stall. Allow TCP between the job's hosts, on all unprivileged ports.",
         ]
     )
+
+
+def _is_the_network(survey: Survey, waiting: Sequence[int], culprits: Collection[int]) -> bool:
+    """Nobody is missing; or those that are still wait for a round that the others have finished."""
+    waits = [wait for rank in waiting for wait in survey.records[rank].waits]
+    if not any(map(survey.missing, waits)):
+        return True
+    all_wait = all(survey.answers.get(rank, {}).get("waits") for rank in culprits)
+    return all_wait and not all(map(survey.is_at_rest, waits))
 
 
 def _report(lines: Sequence[str]) -> str:

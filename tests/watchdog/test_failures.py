@@ -44,6 +44,20 @@ def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
         assert job.verdict() == {"cause": "died", "ranks": [victim]}
 
 
+def test_the_rank_that_left_is_blamed_through_a_frameworks_own_error():
+    source = """
+        try:
+            rank == 1 or hvd.barrier()  # Here.
+        except hvd.PeerLeftError as error:
+            raise OSError(f"in a graph: {error}") from None
+        finally:
+            hvd.shutdown()
+        """
+    with Job.of(3, source) as job:
+        assert job.wait() != 0 and job.verdict() == {"cause": "died", "ranks": [1]}, job.output
+        assert f"barrier  train.py:{job.line('Here')}" in job.reports()[0]
+
+
 @needs_mpich
 def test_the_first_death_is_named_where_the_launcher_kills_all_at_once():
     with Job.of(3, "time.sleep(0.5); os._exit(0) if rank == 1 else hvd.barrier()", launcher="mpich") as job:

@@ -109,6 +109,21 @@ def test_ctrl_z_is_no_freeze_and_ctrl_c_interrupts_any_wait():
         assert job.output.count("interrupted") == 4 and not job.reports(), job.output
 
 
+def test_the_warden_is_cheap_and_gpus_get_the_same_deadline():
+    source = """
+        from ringreduce.transports.cuda import watch
+        time.sleep(0.7)
+        say("deadline", watch.DEADLINE_SECONDS)
+        time.sleep(2.5 * rank)
+        hvd.barrier()
+        """
+    with Job.of(2, source, seconds(shutdown=77)) as job:
+        job.expect("deadline 77.0")
+        (warden,) = job.wardens()
+        assert warden.cpu_percent(1.5) < 2
+        assert_unharmed(job)
+
+
 @pytest.mark.parametrize("on", [True, False])
 def test_on_one_host_it_uses_no_network_and_it_can_be_switched_off(on):
     off = {**seconds(silence=0), "RINGREDUCE_STALL_CHECK_DISABLE": "1"}

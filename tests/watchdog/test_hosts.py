@@ -71,6 +71,16 @@ def test_a_cut_link_ends_the_job(cluster, host, culprits):
         assert job.verdict() == {"cause": "frozen", "ranks": culprits}
 
 
+def test_mpi_hangs_while_the_hosts_still_answer(cluster):
+    ports = {"OMPI_MCA_btl_tcp_port_min_v4": "20000"}
+    with start(cluster, TRAIN, {**seconds(warning=1.5, shutdown=2.5, silence=2), **ports}) as job:
+        job.expect(r"(?s)(up\n.*){4}")
+        rule = "ip rule add ipproto tcp {} 20000-20999 blackhole"
+        cluster.shell(f"{rule.format('sport')}; {rule.format('dport')}", "host2")
+        assert job.wait(15) != 0 and job.verdict()["cause"] == "stall", job.output
+        assert "the data has not arrived. Check the network" in job.reports()[-1], job.output
+
+
 def await_connections(cluster):
     script = "until [ $(ss -Htnp state established | grep -c 'pid={},') = 2 ]; do sleep 0.05; done; sleep 0.2"
     cluster.shell(script.format(inner_pid(warden_on(cluster, "host1"))), "host1")
