@@ -85,7 +85,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
         own: dict[str, Any] = {
-            key: value if isinstance(value, numbers.Real | np.ndarray) else keras.ops.convert_to_numpy(value)
+            key: value if isinstance(value, numbers.Real | np.ndarray) else variables.to_numpy(value)
             for key, value in logs.items()
             if isinstance(value, numbers.Real | np.ndarray) or keras.ops.is_tensor(value)
         }
@@ -152,7 +152,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             logs["lr"] = self._rate()
 
     def _rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return float(variables.to_numpy(self.model.optimizer.learning_rate))
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

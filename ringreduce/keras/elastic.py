@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.callbacks import CallbackList
 
 from ringreduce import runtime
+from ringreduce.elastic import generators
 from ringreduce.elastic.handlers import StateHandler
 from ringreduce.elastic.objects import ObjectState
 from ringreduce.elastic.state import State, run
@@ -26,6 +27,9 @@ __all__ = [
 ]
 
 Logs = dict[str, Any] | None
+
+if keras.backend.backend() == "torch":  # Dropout then draws from PyTorch's generators, which this registers.
+    import ringreduce.torch.elastic  # noqa: F401
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:
@@ -80,6 +84,13 @@ class _OptimizerHandler(StateHandler):
         _assign(self.value.variables[: len(stored)], stored, self.value)
 
 
+class _Resumed(NamedTuple):
+    """How things stood at the commit that was restored."""
+
+    ranks: int
+    generators: dict[str, Any]
+
+
 class KerasState(ObjectState):
     """Further models and optimizers among the keyword arguments are restored in place too."""
 
@@ -91,7 +102,7 @@ class KerasState(ObjectState):
             )
         optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         super().__init__(model=model, optimizer=optimizer, **kwargs)
-        self._ranks_at_commit: int | None = None
+        self._resumed: _Resumed | None = None
 
     def _handler_for(self, value: Any) -> StateHandler | None:
         if isinstance(value, keras.Optimizer):
@@ -103,7 +114,7 @@ class KerasState(ObjectState):
 
     def _restored(self, ranks: int) -> None:
         super()._restored(ranks)
-        self._ranks_at_commit = ranks
+        self._resumed = _Resumed(ranks, generators.capture())
 
 
 class _StateCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -161,10 +172,15 @@ class UpdateBatchStateCallback(_StateCallback):
 
     def __init__(self, state: ObjectState) -> None:
         super().__init__(state, "batch")
+        self._generators: dict[str, Any] = {}  # What starting and skipping draw had been drawn before.
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if ranks := getattr(self.state, "_ranks_at_commit", None):  # The same share of the epoch is done.
-            self.state.batch, self.state._ranks_at_commit = self.state.batch * ranks // runtime.size(), None
+        if resumed := getattr(self.state, "_resumed", None):
+            self.state._resumed, self._generators = None, resumed.generators
+            self.state.batch = self.state.batch * resumed.ranks // runtime.size()  # The same share is done.
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        generators.apply(self._generators)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._train_again()
@@ -173,11 +189,13 @@ class UpdateBatchStateCallback(_StateCallback):
             model.train_function = _Skip(model)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if batch < self.state.batch:
+            generators.apply(self._generators)
         self.state.batch = max(self.state.batch, batch + 1)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._train_again()
-        self.state.batch = 0
+        self.state.batch, self._generators = 0, {}
 
     def _train_again(self) -> None:
         model = internals.model_of(self)

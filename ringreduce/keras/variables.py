@@ -20,6 +20,10 @@ _CURE = (
 )
 
 
+def to_numpy(value: Any) -> Any:
+    return backends.current().to_numpy(value)
+
+
 def without(variables: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     unwrap = backends.current().unwrap
     unwanted = {id(unwrap(each)) for each in others}
@@ -28,7 +32,7 @@ def without(variables: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
     coordinator = process_set.coordinator()
-    values = list(map(keras.ops.convert_to_numpy, variables))
+    values = list(map(to_numpy, variables))
     request = Broadcast(ARRAYS, coordinator.group, values, root_rank)
     coordinator.run(request, "Keras variables")
     if coordinator.group.job_rank != root_rank:
@@ -38,11 +42,9 @@ def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet)
 
 def fingerprints(variables: Sequence[Any], optimizer: Any) -> Iterator[replicas.Fingerprint]:
     if isinstance(optimizer, keras.Optimizer):
-        yield replicas.hyper_parameter(
-            "learning_rate", float(keras.ops.convert_to_numpy(optimizer.learning_rate))
-        )
+        yield replicas.hyper_parameter("learning_rate", float(to_numpy(optimizer.learning_rate)))
     for variable in variables:
-        flat = keras.ops.convert_to_numpy(variable).reshape(-1)
+        flat = to_numpy(variable).reshape(-1)
         samples = flat[:: len(flat) // replicas.SAMPLES + 1].astype(np.float64)
         epsilon = 2**-7 if variable.dtype.endswith("16") else 2**-23
         yield replicas.Fingerprint(f"variable {variable.path!r}", samples, replicas.tolerance(epsilon), _CURE)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from ringreduce import runtime
@@ -22,6 +24,8 @@ from ringreduce.tensorflow.spec import number_of
 
 _CHECKED_VARIABLES = 4  # They are sampled on every step, because a branch in the graph costs more.
 _ROUNDING = 1e-4
+
+_numbers = itertools.count()
 
 
 class _Mark(NamedTuple):
@@ -60,6 +64,10 @@ class TensorFlow(Backend):
 
     def unwrap(self, variable: Any) -> Any:
         return variable.value if isinstance(variable, keras.Variable) else variable
+
+    def to_numpy(self, value: Any) -> Any:
+        # Keras's own conversion needs NumPy 2, which TensorFlow 2.16 rules out.
+        return np.asarray(tf.convert_to_tensor(value))
 
     def size_in_bytes(self, variable: Any) -> int:
         return int((variable.shape.num_elements() or 0) * variable.dtype.size)
@@ -133,7 +141,9 @@ class TensorFlow(Backend):
             samples.append(tf.cast(flat, tf.float32))
             about += [variable.name, flat.shape[0], 2**-7 if variable.dtype.size == 2 else 2**-23]
         values = tf.stop_gradient(tf.concat(samples, 0))
-        Peers(number_of(process_set)).number("check", id(chosen[0]), *about, inputs=[values])
+        # Not id(), which one rank may reuse where another does not.
+        model = vars(chosen[0]).setdefault("ringreduce_number", next(_numbers))
+        Peers(number_of(process_set)).number("check", model, *about, inputs=[values])
 
 
 def allreduce_slices(peers: Peers, slices: Any, op: int) -> Any:

@@ -56,4 +56,6 @@ def _functions_being_traced() -> Iterator[Any]:
 
 def source_lines() -> Iterator[tuple[str, int]]:
     """The stack from here outward, as it was written before AutoGraph rewrote it."""
-    return ((frame.filename, frame.lineno) for frame in reversed(list(tf_stack.extract_stack())))
+    frames = reversed(list(tf_stack.extract_stack()))
+    # Lambdas are not mapped back, and their temporary files have another name on each rank.
+    return ((each.filename, each.lineno) for each in frames if "__autograph_generated" not in each.filename)

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from types import CodeType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -67,9 +67,7 @@ def _start(call: Call, spec: Spec, buffers: Buffers) -> None:
     # Otherwise waiting here is fastest, unless there is a network to wait for and other work to do.
     remote = spec.overlap and len(runtime.current_job().topology.hosts) > 1
     in_background = not call.compiled and (remote or not spec.ordered)
-    coordinator.submit(request, _name(call, spec), wake=in_background)
-    if spec.file:
-        request.site = _code_at(spec.file, spec.line), 0
+    _caller_at(spec.file, spec.line)(coordinator.submit, request, _name(call, spec), in_background)
     conclude = functools.partial(_conclude, call, buffers, request, coordinator)
     if in_background:
         request.when_done(conclude)
@@ -88,8 +86,10 @@ def _name(call: Call, spec: Spec) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_at(file: str, line: int) -> CodeType:
-    return (lambda: None).__code__.replace(co_filename=file, co_firstlineno=line)
+def _caller_at(file: str, line: int) -> Callable[..., Any]:
+    """Calls a function from a frame that bears the line where the op was traced, for messages to name."""
+    code = (lambda function, *arguments: function(*arguments)).__code__
+    return FunctionType(code.replace(co_filename=file, co_firstlineno=line) if file else code, {})
 
 
 def _wait(request: TensorRequest, coordinator: Coordinator) -> BaseException | None:

@@ -273,7 +273,7 @@ def test_collectives_take_numbers_and_arrays():
         hvd.reducescatter(np.arange(size, dtype=np.float32)),
     ]
     expected = [(size - 1) / 2, 70000 * size, list(range(size)), 1, [rank]]
-    assert [keras.ops.convert_to_numpy(each).tolist() for each in results] == expected
+    assert [np.asarray(each).tolist() for each in results] == expected
 
 
 @pytest.mark.parametrize(

@@ -224,10 +224,14 @@ def test_join(mode):
 
 @everywhere
 def test_a_mismatch_names_the_line_and_leaves_the_job_usable(mode):
+    def average(x):
+        return hvd.allreduce(x)
+
     with pytest.raises(
-        tf.errors.FailedPreconditionError, match=r"(?s)disagree on its shape.*check_ops\.py:\d+"
+        tf.errors.FailedPreconditionError,
+        match=r"(?s)disagree on its shape\.\n +rank 0 [^\n]*check_ops\.py:\d+",
     ):
-        run(mode, lambda x: hvd.allreduce(x), data(0, hvd.rank() + 1))
+        run(mode, average, data(0, hvd.rank() + 1))
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"alltoall on rank {hvd.rank()}: 7 rows"):
         run(mode, hvd.alltoall, data(0))
     assert int(hvd.allreduce(1, op=hvd.Sum)) == hvd.size()

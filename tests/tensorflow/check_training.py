@@ -257,7 +257,8 @@ def test_memory_is_flat_when_every_step_wraps_a_new_tape():
                 loss = tf.reduce_sum(weights[0] @ weights[1] @ weights[2])
             hvd.DistributedGradientTape(tape).gradient(loss, weights)
         gc.collect()
-        return np.array([psutil.Process().memory_info().rss, len(gc.get_objects())])
+        objects = len(gc.get_objects())  # First, because that list takes megabytes.
+        return np.array([psutil.Process().memory_info().rss, objects])
 
     before = use_after(200)
     grown_bytes, grown_objects = use_after(2000) - before

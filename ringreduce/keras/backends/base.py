@@ -64,6 +64,9 @@ class Backend(abc.ABC):
         """The object that stands for a variable."""
         return variable
 
+    def to_numpy(self, value: Any) -> Any:
+        return keras.ops.convert_to_numpy(value)
+
     def size_in_bytes(self, variable: Any) -> int:
         return 0
 
