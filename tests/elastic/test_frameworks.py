@@ -9,8 +9,10 @@ from tests.elastic.tools import Run
 from tests.launcher.tools import RINGRUN, python, reports, ringrun
 from tests.support.launch import launch
 
-# Each back end costs eight imports of its framework, so only one is tested unless this names more.
+# Each launch costs two imports of a framework, so the full test runs only if this names several back ends.
 BACKENDS = os.environ.get("ELASTIC_KERAS_BACKENDS", "tensorflow").split()
+# Epochs and batches: in an epoch, after its last batch, and before the next one's first.
+MOMENTS = ["1 2", "1 5", "2 0"] if len(BACKENDS) > 1 else ["1 2"]
 
 
 def test_pytorch_ends_with_the_bits_of_an_undisturbed_run(tmp_path):
@@ -36,9 +38,9 @@ def test_keras_ends_with_the_bits_of_an_undisturbed_run(tmp_path, backend):
         return re.findall(r"\[0\] from (.*)", done.stdout), re.findall(r"result (.*)", done.stdout)
 
     _, undisturbed = train()
-    for moment in ("1 2", "1 5"):  # The second is after the epoch's last batch.
+    for moment in MOMENTS:
         (tmp_path / f"die at {moment}").touch()
-    assert train("--min-np", "2") == (["0 0", "1 2", "1 5"], undisturbed)
+    assert train("--min-np", "2") == (["0 0", *MOMENTS], undisturbed)
     assert len(undisturbed) == 2 and len(set(undisturbed)) == 1 and undisturbed[0].startswith("15 ")
 
 
