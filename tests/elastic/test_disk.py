@@ -6,6 +6,7 @@ import signal
 import zlib
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ringreduce.elastic.disk import StateFolder
@@ -13,7 +14,7 @@ from ringreduce.elastic.layout import Body, Header, sections
 from ringreduce.elastic.vault import Vault
 from ringreduce.errors import RingreduceError
 from tests.elastic.tools import Run
-from tests.launcher.tools import python, reports, ringrun
+from tests.launcher.tools import alive, assert_empties, python, reports, ringrun
 
 # The script that made version-1/, on two ranks. Neither may ever change.
 VERSION_1 = """
@@ -151,3 +152,16 @@ def test_a_commit_that_is_being_read_is_not_overwritten():
             store(ranks, number)
         assert sections(body)[1] == b"\1" * 100
     assert agents.newest().number == 6
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_agent_that_loses_ringrun_saves_and_ends_its_ranks(tmp_path, fate):
+    with Run(tmp_path, "-np", 1, "--silence-seconds", 2, "--state-dir", tmp_path / "state") as run:
+        run.until_step(5)
+        everything = psutil.Process(run.process.pid).children(recursive=True)
+        run.process.send_signal(fate)
+        try:
+            assert_empties(lambda: alive(everything))
+        finally:
+            run.process.kill()
+    assert max(os.listdir(tmp_path / "state")) >= "commit-0000000006"
