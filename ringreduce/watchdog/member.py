@@ -1,4 +1,4 @@
-"""A rank's end of the watchdog: starts its host's warden, and keeps it informed.
+"""A rank's end of the watchdog: keeps its host's warden informed.
 
 It outlasts shutdown(), because a rank that has left can still be frozen, or be waited for.
 """
@@ -14,24 +14,20 @@ import os
 import select
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ringreduce._native import start_pulse
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
-from ringreduce.mpi import devices, launchers, tuning
-from ringreduce.mpi.library import Vendor
 from ringreduce.settings import Settings
-from ringreduce.transports.topology import Place, Topology
+from ringreduce.transports.topology import Place
 from ringreduce.watchdog.activity import Activity
-from ringreduce.watchdog.plan import SECRET_BYTES, VERDICT_VARIABLE, Message, Plan, Timing, encode
+from ringreduce.watchdog.plan import VERDICT_VARIABLE, Message, Timing, encode
+from ringreduce.watchdog.start import Introduction, or_go_without, start_wardens
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -39,16 +35,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DUMP_SIGNAL = signal.SIGRTMAX - 5
-_WARDEN = "import sys; sys.path.append(sys.argv[1]); from ringreduce.watchdog.warden import main; main()"
 
 _member: Member | None = None
-
-
-class Introduction(NamedTuple):
-    hostname: str
-    neighbourhood: tuple[object, ...]  # Ranks that share it can reach one warden without a network.
-    pid: int
-    earlier: object  # The same on all ranks if they can keep the watchdog that they have.
 
 
 def timing_of(settings: Settings) -> Timing:
@@ -84,7 +72,11 @@ def attach(
     if {each.earlier for each in everyone} != {own.earlier} or not keeps:
         if _member:
             _member.detach()
-        _member = _start(comm, timing, everyone) if wanted else None
+        _member = None
+        if wanted:
+            secret, address, leads = start_wardens(comm, timing, everyone)
+            with or_go_without():
+                _member = Member(comm, timing, secret, address, leads)
     if _member:
         _member.on_departure = on_departure
         _member.activity.enter(coordinators)
@@ -203,89 +195,6 @@ class Member:
             self.heard.set()
         elif order["kind"] == "departed" and order["generation"] > self.activity.generation:
             self.on_departure(order["peer"])
-
-
-def _start(comm: Intracomm, timing: Timing, everyone: list[Introduction]) -> Member | None:
-    """Collective, also where it fails."""
-    topology = Topology((each.neighbourhood for each in everyone), comm.Get_rank())
-    secret = os.urandom(SECRET_BYTES)
-    address = f"\0ringreduce-{os.urandom(12).hex()}"  # Abstract, so that it leaves no file behind.
-    leads, addresses, port = topology.local_rank == 0, [], 0
-    with contextlib.ExitStack() as listeners:
-        local = network = None
-        with _or_go_without():
-            if leads:
-                local = listeners.enter_context(socket.socket(socket.AF_UNIX))
-                local.bind(address)
-                local.listen(socket.SOMAXCONN)
-            if topology.rank == 0 and len(topology.hosts) > 1:
-                addresses = _own_addresses()
-                only = addresses[0] if len(addresses) == 1 else ""
-                network = listeners.enter_context(socket.create_server((only, 0), backlog=socket.SOMAXCONN))
-                port = network.getsockname()[1]
-        offers = comm.allgather((secret, address, addresses, port) if leads else None)
-        secret, _, addresses, port = offers[0]
-        with _or_go_without():
-            if local:
-                hosts = [(everyone[ranks[0]].hostname, ranks) for ranks in topology.hosts]
-                pids = [everyone[rank].pid for rank in topology.local_ranks]
-                if topology.host:  # An address that this host has too most likely leads back to it.
-                    own = {each.address for each in devices.interfaces()}
-                    addresses = [each for each in addresses if each not in own] or addresses
-                descriptors = local.fileno(), network.fileno() if network else None
-                place = hosts, topology.host, pids
-                _spawn(Plan(secret.hex(), timing, _is_abrupt(), *place, addresses, port, *descriptors))
-    with _or_go_without():
-        return Member(comm, timing, secret, offers[topology.local_ranks[0]][1], leads)
-    return None
-
-
-@contextlib.contextmanager
-def _or_go_without() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        log.warning(
-            f"The watchdog cannot start ({error}). The job goes on, but a hang will not be explained."
-        )
-
-
-def _is_abrupt() -> bool:
-    launcher = launchers.detect(os.environ)
-    return bool(launcher and launcher.vendor is Vendor.MPICH and "RINGREDUCE_RANK" not in os.environ)
-
-
-def _own_addresses() -> list[str]:
-    """Those of the interfaces that MPI was told to use, so that a cut link cuts the watchdog's too."""
-    interfaces = devices.interfaces()
-    names = os.environ.get(tuning.TCP_INCLUDE, "").split(",")
-    chosen = [each for each in interfaces if each.name in names or each.subnet in names]
-    real = [each for each in interfaces if not each.name.startswith(devices.CONTAINER_BRIDGES)]
-    return [each.address for each in chosen or real or interfaces]
-
-
-def _spawn(plan: Plan) -> None:
-    """As nobody's child, and in a session of its own: what stops or kills a rank must not reach it."""
-    with open(os.memfd_create("warden's plan"), "w+b") as file:  # Arguments are public, and it has a secret.
-        file.write(encode(plan))
-        file.seek(0)
-        descriptors = [file.fileno(), plan.local_listener, *filter(None, [plan.network_listener])]
-        warden = [
-            sys.executable,
-            "-I",
-            "-S",
-            "-c",
-            _WARDEN,
-            str(Path(__file__).parents[2]),
-            str(file.fileno()),
-        ]
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *warden],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
 
 
 def _disown() -> None:

@@ -15,17 +15,20 @@ std::vector<char> noise(size_t size, std::mt19937& random) {
 }
 
 // However the memory is cut up, and in place or not, the bits are the same.
-void check_reduction(const Reduction& how, size_t count, size_t term_count, std::mt19937& random) {
+void check_reduction(const Reduction& how, size_t count, size_t term_count, bool wild, std::mt19937& random) {
   size_t element = how.element_size();
   std::deque<Scattered> inputs;
   std::vector<Term> terms;
   for (size_t i = 0; i < term_count; ++i) {
-    terms.push_back({inputs.emplace_back(noise(count * element, random), element, random).buffer});
+    std::vector<char> bytes = noise(count * element, random);
+    for (char& byte : bytes)
+      byte &= wild ? 0xff : 0xbf;  // Without its exponent's top bit, a float is finite.
+    terms.push_back({inputs.emplace_back(bytes, element, random).buffer});
   }
   Scattered result(noise(count * element, random), element, random);
   combine(result.buffer, terms, how);
   combine(terms[0].values, terms, how);
-  bool nan_payloads_may_differ = how.element >= Element::float16;
+  bool nan_payloads_may_differ = wild && how.element >= Element::float16;
   CHECK(nan_payloads_may_differ || result.bytes() == inputs[0].bytes());
 }
 
@@ -65,7 +68,8 @@ void check_kernels() {
         for (size_t count : {0, 1, 15, 64, 257, 700}) {
           for (double scale : {1.0, -0.3, 1e30}) {
             size_t terms = 1 + random() % 4;
-            check_reduction({element, op, averages ? double(terms) : 1, scale}, count, terms, random);
+            Reduction how{element, op, averages ? double(terms) : 1, scale};
+            for (bool wild : {false, true}) check_reduction(how, count, terms, wild, random);
           }
         }
       }
