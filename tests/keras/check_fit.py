@@ -232,7 +232,7 @@ def test_warm_up_schedule_and_metrics(tmp_path):
     model, rates = network(hvd.rank()), []
 
     def note_rate(batch, logs):
-        rates.append(float(model.optimizer.learning_rate.numpy()))
+        rates.append(float(best.model.optimizer.learning_rate.numpy()))  # That way, JAX syncs.
 
     best = hvd.callbacks.BestModelCheckpoint("loss")
     best.filepath = tmp_path / "best.keras"

@@ -1,6 +1,7 @@
 """Each way to train ends on the weights that one process gets from the combined batches."""
 
 import gc
+import sys
 
 import keras
 import numpy as np
@@ -257,10 +258,9 @@ def test_memory_is_flat_when_every_step_wraps_a_new_tape():
                 loss = tf.reduce_sum(weights[0] @ weights[1] @ weights[2])
             hvd.DistributedGradientTape(tape).gradient(loss, weights)
         gc.collect()
-        objects = len(gc.get_objects())  # First, because that list takes megabytes.
-        return np.array([psutil.Process().memory_info().rss, objects])
+        return np.array([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
     before = use_after(200)
     grown_bytes, grown_objects = use_after(2000) - before
     assert grown_bytes < 1 << 20
-    assert grown_objects < 100
+    assert grown_objects < 1000
