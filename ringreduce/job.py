@@ -42,6 +42,7 @@ class Job:
         self.timeline = Timeline(self.comm and _duplicate(self.comm), own[0].hostname, settings)
 
         self.coordinators: list[Coordinator] = []
+        self._families: dict[ProcessSet, list[ProcessSet]] = {}  # What one call of add() has registered.
         self._pairs: dict[int, Pair] = {}
         self._pairing = threading.Lock()
         self._numbers = itertools.count()
@@ -52,28 +53,33 @@ class Job:
         self._register(global_process_set, list(range(self.size)))
 
     def add(self, process_set: ProcessSet) -> None:
-        """Collective."""
-        ranks = self._ranks_of(process_set)
-        self._agree("add_process_set", ranks)
-        if not ranks or len(set(ranks)) < len(ranks) or not 0 <= ranks[0] <= ranks[-1] < self.size:
-            raise ValueError(
-                f"rank {self.rank}: a process set takes distinct ranks below {self.size}, not {ranks}."
-            )
-        if any(ranks == each.ranks for each in registered):
-            raise ValueError(
-                f"rank {self.rank}: there is already a process set of {name_ranks(ranks)}. Use that one."
-            )
-        self._register(process_set, ranks)
+        """Collective. The parts of a split communicator each become a set, and this rank's is `process_set`."""
+        parts = self._parts_of(process_set)
+        self._agree("add_process_set", parts)
+        for ranks in parts:
+            if not ranks or len(set(ranks)) < len(ranks) or not 0 <= ranks[0] <= ranks[-1] < self.size:
+                raise ValueError(
+                    f"rank {self.rank}: a process set takes distinct ranks below {self.size}, not {ranks}."
+                )
+            if any(ranks == each.ranks for each in registered):
+                raise ValueError(
+                    f"rank {self.rank}: there is already a process set of {name_ranks(ranks)}. Use that one."
+                )
+        own = next((ranks for ranks in parts if self.rank in ranks), parts[0])
+        self._families[process_set] = [process_set if ranks is own else ProcessSet(ranks) for ranks in parts]
+        for each, ranks in zip(self._families[process_set], parts, strict=True):
+            self._register(each, ranks)
 
     def remove(self, process_set: ProcessSet) -> bool:
         """Collective."""
-        if process_set is global_process_set or process_set not in registered:
+        if process_set not in self._families:
             return False
-        self._agree("remove_process_set", process_set.ranks)
-        if coordinator := process_set.unregister():
-            self.coordinators.remove(coordinator)
-            coordinator.begin_closing(abandon=False)
-            coordinator.await_closed()
+        self._agree("remove_process_set", [each.ranks for each in self._families[process_set]])
+        for each in self._families.pop(process_set):
+            if coordinator := each.unregister():
+                self.coordinators.remove(coordinator)
+                coordinator.begin_closing(abandon=False)
+                coordinator.await_closed()
         return True
 
     def pair_with(self, peer: int) -> Pair:
@@ -100,24 +106,18 @@ class Job:
         if self.comm and Wire.usable():
             self.comm.Free()
 
-    def _ranks_of(self, process_set: ProcessSet) -> list[int]:
+    def _parts_of(self, process_set: ProcessSet) -> list[list[int]]:
         if process_set.mpi_comm is None or self.comm is None:
-            return list(process_set.ranks or ())
-        members = process_set.mpi_comm
+            return [list(process_set.ranks or ())]
+        members = process_set.mpi_comm  # It is COMM_NULL on a rank that a split has left out.
         own = members.Get_group().Translate_ranks(None, self.comm.Get_group()) if members else []
         self._agree("add_process_set", "of a communicator")
-        # Ranks outside it hold COMM_NULL, or another part of the same split.
         parts = {tuple(sorted(part)) for part in self.comm.allgather(own) if part}
-        if len(parts) != 1:
-            raise ValueError(
-                f"rank {self.rank}: the ranks passed {len(parts)} communicators as one process set. "
-                "Pass the communicator on its members, and MPI.COMM_NULL on the other ranks."
-            )
-        return list(parts.pop())
+        return [list(part) for part in sorted(parts)] or [[]]
 
     def _agree(self, action: str, subject: object) -> None:
         request = Request()
-        request.signature = Signature(action, purpose=f"process set {subject}")
+        request.signature = Signature(action, purpose=f"the process sets {subject}")
         global_process_set.coordinator().run(request)
 
     def _register(self, process_set: ProcessSet, ranks: list[int]) -> None:

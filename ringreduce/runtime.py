@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ringreduce import exits, log, mpi, settings
 from ringreduce.job import Job
-from ringreduce.process_sets import NOT_INITIALIZED, ProcessSet
+from ringreduce.process_sets import NOT_INITIALIZED, ProcessSet, global_process_set
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -37,9 +37,13 @@ def init(
     _job = Job(members, chosen)
     log.configure(chosen, _job.rank)
     _job.timeline.follow_settings()
-    if not isinstance(process_sets, str):
-        for process_set in process_sets or ():
-            _job.add(process_set)
+    try:
+        for process_set in () if isinstance(process_sets, str) else process_sets or ():
+            if process_set is not global_process_set:
+                add_process_set(process_set)
+    except ValueError:  # Every rank raises it, and may try again.
+        shutdown()
+        raise
 
 
 def shutdown() -> None:

@@ -31,7 +31,10 @@ def submit(
 
 def poll(handle: int) -> bool:
     """Whether synchronize() would return at once."""
-    if not isinstance(handle, Handle) or handle.request is None:
+    if not isinstance(handle, Handle):
+        _check_unknown(handle)
+        return True
+    if handle.request is None:
         return True
     if not handle.request.done:
         handle.request.polled_at = time.monotonic()
@@ -45,12 +48,17 @@ def poll(handle: int) -> bool:
 def synchronize(handle: int) -> Any:
     """Wait for the operation and return its result, once; after that, None."""
     if not isinstance(handle, Handle):
-        if isinstance(handle, int):
-            return None
-        raise TypeError(f"synchronize() takes what one of the _async functions returned, not {handle!r}.")
+        _check_unknown(handle)
+        return None
     request = handle.request
     if request is None:
         return None
     handle.coordinator.wait(request)
     handle.request = None
     return handle.pick(request.result)
+
+
+def _check_unknown(handle: object) -> None:
+    """Horovod ignores a number that is no handle. One that was converted from a handle has lost its request."""
+    if not isinstance(handle, int) or 0 < handle < next(_numbers):
+        raise TypeError(f"Pass the very object that one of the _async functions returned, not {handle!r}.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ringreduce._native import PeerLeft, count_waiting_callers, mark_background_thread
 from ringreduce.coordinator import observer
-from ringreduce.coordinator.request import Pending, Request, find_call_site
+from ringreduce.coordinator.request import Pending, Request, Site, describe_site, find_call_site
 from ringreduce.coordinator.rounds import Rounds
 from ringreduce.errors import PeerLeftError, RingreduceError
 from ringreduce.settings import Settings
@@ -42,7 +42,7 @@ class Coordinator:
         self._driver: int | None = None  # That thread, if it is a caller.
         self._driven: Request | None = None  # What that caller waits for.
         self._unfinished: dict[Request, None] = {}
-        self._in_flight: dict[str, Request] = {}
+        self._in_flight: dict[str, Site] = {}  # Each request has a site object of its own.
         self._progress = threading.Condition()
         self._sleepers: dict[int, Request] = {}  # By thread.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -97,13 +97,12 @@ class Coordinator:
             request.flight.arrive()
 
     def release_name(self, request: Request) -> None:
-        if request.name is not None and self._in_flight.get(request.name) is request:
+        if request.name is not None and self._in_flight.get(request.name, False) is request.site:
             del self._in_flight[request.name]
 
     def release_finished_names(self) -> None:
-        for request in list(self._in_flight.values()):
-            if request.done:
-                self.release_name(request)
+        for name in set(self._in_flight).difference(request.name for request in self.unfinished()):
+            self._in_flight.pop(name, None)
 
     def pending(self) -> list[Pending]:
         """What this rank has asked for and not yet got, oldest first. Safe in any thread."""
@@ -136,11 +135,11 @@ class Coordinator:
         )
 
     def _admit(self, request: Request, name: str | None) -> None:
-        request.site = find_call_site()
+        request.site = site = find_call_site()
         if threading.get_ident() not in submitters:
             submitters[threading.get_ident()] = threading.get_native_id()
         if name is not None:
-            self._reserve(request, name)
+            self._reserve(request, name, site)
         if request.flight is not None:
             request.flight.depart()
         if (timeline := observer.current) is not None:
@@ -151,15 +150,15 @@ class Coordinator:
         else:
             self._fail_unfinished()
 
-    def _reserve(self, request: Request, name: str) -> None:
+    def _reserve(self, request: Request, name: str, site: Site) -> None:
         if not isinstance(name, str):
             raise TypeError(f"rank {self.group.job_rank}: name must be a str or None, not {name!r}.")
         request.name = name = str.__str__(name)  # A subclass, such as NumPy's, cannot be marshalled.
-        earlier = self._in_flight.setdefault(name, request)
-        if earlier is not request:
+        earlier = self._in_flight.setdefault(name, site)
+        if earlier is not site:
             raise ValueError(
                 f"{request.label} on rank {self.group.job_rank}: that name is still in flight, from "
-                f"{earlier.call_site}. Call synchronize() on the earlier handle first, or use another name."
+                f"{describe_site(earlier)}. Call synchronize() on that handle first, or use another name."
             )
 
     def _wake(self) -> None:

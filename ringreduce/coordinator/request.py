@@ -13,6 +13,8 @@ from ringreduce.coordinator.signature import Signature
 from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
 
+Site = tuple[CodeType, int]
+
 _libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
 
 
@@ -22,12 +24,18 @@ def look_past(directory: str) -> None:
     _libraries += (directory + os.sep,)
 
 
-def find_call_site() -> tuple[CodeType, int]:
+def find_call_site() -> Site:
     """The user's code and the instruction in it. The line number is costly, and rarely needed."""
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_libraries) and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
+
+
+def describe_site(site: Site) -> str:
+    code, offset = site
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{os.path.basename(code.co_filename)}:{line}"
 
 
 class Pending(NamedTuple):
@@ -41,7 +49,7 @@ class Request:
     """Each collective is a subclass. It keeps its tensors alive until it is done."""
 
     signature: Signature
-    site: tuple[CodeType, int] | None = None
+    site: Site | None = None
     name: str | None = None
     flight: Flight | None = None  # Only with CUDA tensors.
     done = False  # With CUDA tensors, this means that the work is queued on the GPU.
@@ -74,11 +82,7 @@ class Request:
 
     @property
     def call_site(self) -> str:
-        if self.site is None:
-            return ""
-        code, offset = self.site
-        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
-        return f"{os.path.basename(code.co_filename)}:{line}"
+        return "" if self.site is None else describe_site(self.site)
 
 
 class Join(Request):

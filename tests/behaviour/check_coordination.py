@@ -1,5 +1,6 @@
 import random
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -76,6 +77,8 @@ def test_async_work_finishes_in_the_background(route):
         assert time.monotonic() < deadline
         time.sleep(0.001)
     assert isinstance(handle, int)
+    with pytest.raises(TypeError, match="the very object"):
+        hvd.poll(int(handle))
     assert hvd.synchronize(handle) is own
     assert hvd.synchronize(handle) is None
 
@@ -94,6 +97,17 @@ def test_a_name_is_in_flight_until_released(route, release):
     while release == "poll" and not hvd.poll(handle):
         time.sleep(0.001)
     assert hvd.allreduce(np.ones(1), name="once") == 1
+
+
+def test_a_dropped_handle_frees_its_tensor(route):
+    tensor = np.ones(3)
+    reference = weakref.ref(tensor)
+    hvd.allreduce_async_(tensor, name="dropped")
+    del tensor
+    for _ in range(2):
+        hvd.allreduce(1.0)
+    assert reference() is None
+    hvd.barrier()
 
 
 def test_a_barrier_waits_for_the_last_rank(route):
