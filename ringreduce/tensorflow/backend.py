@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import weakref
@@ -26,6 +27,7 @@ _CHECKED_VARIABLES = 4  # They are sampled on every step, because a branch in th
 _ROUNDING = 1e-4
 
 _numbers = itertools.count()
+_eager_constant = functools.lru_cache(maxsize=256)(tf.constant)  # TensorFlow 2.16 leaks with each new one.
 
 
 class _Mark(NamedTuple):
@@ -136,11 +138,14 @@ class TensorFlow(Backend):
         if not chosen:
             return
         samples, about = [], []
+        constant = _eager_constant if self.is_eager() else tf.constant
         for variable in chosen:
-            flat = tf.reshape(variable, [-1])[:: variable.shape.num_elements() // SAMPLES + 1]
+            size = variable.shape.num_elements()
+            places = constant(tuple(range(0, size, size // SAMPLES + 1)), tf.int64)
+            flat = tf.raw_ops.Gather(params=tf.reshape(variable, constant((-1,), tf.int32)), indices=places)
             samples.append(tf.cast(flat, tf.float32))
             about += [variable.name, flat.shape[0], 2**-7 if variable.dtype.size == 2 else 2**-23]
-        values = tf.stop_gradient(tf.concat(samples, 0))
+        values = tf.stop_gradient(tf.concat(samples, constant(0, tf.int32)))
         # Not id(), which one rank may reuse where another does not.
         model = vars(chosen[0]).setdefault("ringreduce_number", next(_numbers))
         Peers(number_of(process_set)).number("check", model, *about, inputs=[values])

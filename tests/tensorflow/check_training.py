@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import ringreduce.tensorflow as hvd
+from ringreduce.tensorflow.internals import VERSION
 from tests.keras.worlds import STEPS, assert_alike, batches, network
 from tests.tensorflow.modes import TF2, TRACED, traced
 
@@ -252,15 +253,18 @@ def test_steps_in_a_compiled_loop(mode):
 def test_memory_is_flat_when_every_step_wraps_a_new_tape():
     weights = [tf.Variable(tf.ones((64, 64))) for _ in range(3)]
 
-    def use_after(steps):
+    def use_after(steps, wrap):
         for _ in range(steps):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(weights[0] @ weights[1] @ weights[2])
-            hvd.DistributedGradientTape(tape).gradient(loss, weights)
+            wrap(tape).gradient(loss, weights)
         gc.collect()
         return np.array([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
-    before = use_after(200)
-    grown_bytes, grown_objects = use_after(2000) - before
+    before = use_after(200, hvd.DistributedGradientTape)
+    between = use_after(2000, hvd.DistributedGradientTape)
+    # TensorFlow 2.16's own tape leaks.
+    plain = (use_after(2000, lambda tape: tape) - between) if VERSION < (2, 21) else 0
+    grown_bytes, grown_objects = between - before - plain
     assert grown_bytes < 1 << 20
     assert grown_objects < 1000
