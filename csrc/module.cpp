@@ -69,7 +69,7 @@ void bind_buffer(nb::module_& m) {
 
 void bind_reduction(nb::module_& m) {
   nb::enum_<Element> elements(m, "Element");
-#define X(name, format) elements.value(#name, Element::name);
+#define X(name, type) elements.value(#name, Element::name);
   RINGREDUCE_ELEMENTS(X)
 #undef X
 

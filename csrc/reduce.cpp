@@ -2,53 +2,79 @@
 #include "reduce.h"
 
 #include <atomic>
+#include <limits>
+#include <type_traits>
 
-#include "tile.h"
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
 namespace ringreduce {
 namespace {
 
+// Contiguous stretches of the terms and the target.
+struct Stretch {
+  char* target;
+  const char* const* sources;
+  const Term* terms;
+  size_t term_count;
+  size_t bytes;
+};
+
 using Kernel = void (*)(Stretch, Reduction);
 
-// `flatten` inlines the whole loop, so that it is vectorised for the enclosing function's target.
-#define INSTRUCTION_SET(Name, HalfFormat, ...)                                   \
-  struct Name {                                                                  \
-    using Half = HalfFormat;                                                     \
-    template <class Format, Operation op>                                        \
-    __attribute__((__VA_ARGS__)) static void kernel(Stretch in, Reduction how) { \
-      Tile<Format, op>::reduce_all(in, how);                                     \
-    }                                                                            \
-  };
+template <class T>
+T scaled_integer(T value, double scale) {
+  using Limits = std::numeric_limits<T>;
+  using Exact = std::conditional_t<sizeof(T) == 8, long double, double>;
+  return static_cast<T>(std::clamp<Exact>(static_cast<Exact>(value) * scale, Limits::min(), Limits::max()));
+}
 
-INSTRUCTION_SET(Baseline, PortableHalf, flatten)  // SSE2 or NEON.
+template <class T>
+void multiply_complex(Stretch in, Reduction how) {
+  for (size_t i = 0; i < in.bytes / sizeof(Complex<T>); ++i) {
+    Complex<T> a = reinterpret_cast<const Complex<T>*>(in.sources[0])[i];
+    for (size_t term = 1; term < in.term_count; ++term) {
+      Complex<T> b = reinterpret_cast<const Complex<T>*>(in.sources[term])[i];
+      a = {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+    }
+    reinterpret_cast<Complex<T>*>(in.target)[i] = {a.real * T(how.scale), a.imag * T(how.scale)};
+  }
+}
+
+namespace baseline {  // SSE2 or NEON.
+#define VECTOR_BYTES 16
+#include "tile.h"
+#undef VECTOR_BYTES
+}  // namespace baseline
+
 #if defined(__x86_64__)
-INSTRUCTION_SET(Avx2, Avx2Half, flatten, target("avx2,f16c"))
-INSTRUCTION_SET(Avx512, Avx512Half, flatten, target("avx512f,avx512bw,avx512dq,avx512vl"))
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
 #endif
 
-template <class Set, class Format>
-Kernel find_operation(Operation op) {
-  if (op == Operation::product) return Set::template kernel<Format, Operation::product>;
-  if constexpr (std::is_arithmetic_v<typename Format::Wide>) {
-    if (op == Operation::sum) return Set::template kernel<Format, Operation::sum>;
-    if (op == Operation::min) return Set::template kernel<Format, Operation::min>;
-    return Set::template kernel<Format, Operation::max>;
-  }
-  throw std::invalid_argument("complex elements have only a product; sum them as pairs of floats");
-}
+BEGIN_TARGET("avx2,f16c")
+namespace avx2 {
+#define VECTOR_BYTES 32
+#include "tile.h"
+#undef VECTOR_BYTES
+}  // namespace avx2
+END_TARGET
 
-template <class Set>
-Kernel find_kernel(const Reduction& how) {
-  using Half = typename Set::Half;
-  switch (how.element) {
-#define X(name, format) \
-  case Element::name:   \
-    return find_operation<Set, format>(how.operation);
-    RINGREDUCE_ELEMENTS(X)
-#undef X
-  }
-  throw std::invalid_argument("unknown element type");
-}
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
+namespace avx512 {
+#define VECTOR_BYTES 64
+#include "tile.h"
+#undef VECTOR_BYTES
+}  // namespace avx512
+END_TARGET
+#endif
 
 struct InstructionSet {
   const char* name;
@@ -61,11 +87,11 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", find_kernel<Avx512>});
+    sets.push_back({"avx512", avx512::find_kernel});
   }
-  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", find_kernel<Avx2>});
+  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", avx2::find_kernel});
 #endif
-  sets.push_back({"baseline", find_kernel<Baseline>});
+  sets.push_back({"baseline", baseline::find_kernel});
   return sets;
 }
 
@@ -90,8 +116,7 @@ class KeepSubnormals {
 }  // namespace
 
 size_t Reduction::element_size() const {
-  using Half = PortableHalf;
-#define X(name, format) sizeof(format::Stored),
+#define X(name, type) sizeof(type),
   static constexpr size_t kSizes[] = {RINGREDUCE_ELEMENTS(X)};
 #undef X
   return kSizes[static_cast<size_t>(element)];
@@ -107,7 +132,8 @@ void combine(const Buffer& target, const std::vector<Term>& terms, const Reducti
   }
   [[maybe_unused]] KeepSubnormals guard;
   Kernel kernel = find.load(std::memory_order_relaxed)(how);
-  std::vector<const char*> sources(terms.size());
+  static thread_local std::vector<const char*> sources;
+  sources.resize(terms.size());
   for (size_t at = 0; at < target.size();) {
     Run out = target.run(at);
     for (size_t i = 0; i < terms.size(); ++i) {

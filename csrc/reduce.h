@@ -10,7 +10,7 @@
 namespace ringreduce {
 
 enum class Element {
-#define X(name, format) name,
+#define X(name, type) name,
   RINGREDUCE_ELEMENTS(X)
 #undef X
 };

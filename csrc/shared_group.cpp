@@ -27,34 +27,45 @@ size_t longest(const std::vector<Buffer>& parts) {
   return size;
 }
 
+size_t cell_size(size_t size, size_t slot_bytes) {
+  return slot_bytes / std::max<size_t>(size - 1, 1) / kAlignment * kAlignment;
+}
+
 Buffer view(std::string& text) { return {text.data(), text.size()}; }
 
 }  // namespace
 
 size_t SharedGroup::bytes_needed(size_t size, size_t slot_bytes) {
-  return kLine + 2 * size * (kNoteBytes + slot_bytes);
+  return kLine + 2 * size * (kNoteBytes + slot_bytes) + size * (size - 1) * cell_size(size, slot_bytes);
 }
 
 SharedGroup::SharedGroup(char* memory, size_t rank, size_t size, size_t slot_bytes)
-    : header_(reinterpret_cast<Header*>(memory)), rank_(rank), size_(size), slot_bytes_(slot_bytes) {
+    : header_(reinterpret_cast<Header*>(memory)),
+      rank_(rank),
+      size_(size),
+      slot_bytes_(slot_bytes),
+      cell_bytes_(cell_size(size, slot_bytes)) {
   if (rank >= size || slot_bytes % kAlignment || slot_bytes < size * kAlignment) {
     throw std::invalid_argument("a slot holds a whole number of cache lines, and at least one per rank");
   }
 }
 
+template <class From>
+void SharedGroup::reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how) {
+  terms_.clear();
+  for (size_t peer = 0; peer < size_; ++peer) terms_.push_back({peer == rank_ ? own : from(peer)});
+  combine(target.slice(0, own.size()), terms_, how);
+}
+
 void SharedGroup::allreduce(const Buffer& source, const Buffer& target, const Reduction& how) {
-  if (size_ == 1) return combine(target, {{source}}, how);
   // Between two ranks the same bytes cross either way, and this way takes one pass.
-  if (size_ == 2 || source.size() * size_ <= std::min(kRedundantBytes, slot_bytes_)) {
-    for (size_t at = 0; at < source.size(); at += slot_bytes_) {
-      Buffer own = source.slice(at, slot_bytes_);
-      copy(outbox(), own);
-      meet();
-      reduce_inboxes(own, 0, target.slice(at, slot_bytes_), how);
-    }
-    return;
+  if (size_ <= 2) return reducescatter(std::vector<Buffer>(size_, source), target, how);
+  if (source.size() * size_ <= std::min(kRedundantBytes, slot_bytes_)) {
+    copy(outbox(), source);
+    meet();
+    return reduce(source, [&](size_t peer) { return inbox(peer); }, target, how);
   }
-  size_t block = share_of_slot(size_) * size_ * size_;
+  size_t block = slot_bytes_ / cell_bytes_ * cell_bytes_ * size_;
   for (size_t at = 0; at < source.size(); at += block) {
     std::vector<Buffer> results = target.slice(at, block).split(size_, how.element_size());
     reducescatter(source.slice(at, block).split(size_, how.element_size()), results[rank_], how);
@@ -66,15 +77,13 @@ void SharedGroup::reducescatter(const std::vector<Buffer>& parts, const Buffer& 
                                 const Reduction& how) {
   check_one_per_rank(parts);
   if (size_ == 1) return combine(target, {{parts[0]}}, how);
-  size_t owners = size_;
-  while (owners > 1 && !parts[owners - 1].size()) --owners;
-  size_t share = share_of_slot(owners);
-  for (size_t at = 0, end = longest(parts); at < end; at += share) {
-    for (size_t owner = 0; owner < owners; ++owner) {
-      if (owner != rank_) copy(outbox().slice(owner * share, share), parts[owner].slice(at, share));
+  for (size_t at = 0, end = longest(parts); at < end; at += cell_bytes_) {
+    for (size_t peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) copy(cell(peer), parts[peer].slice(at, cell_bytes_));
     }
-    meet();
-    reduce_inboxes(parts[rank_].slice(at, share), rank_ * share, target.slice(at, share), how);
+    trade();
+    auto from = [&](size_t peer) { return cell(peer); };
+    reduce(parts[rank_].slice(at, cell_bytes_), from, target.slice(at, cell_bytes_), how);
   }
 }
 
@@ -96,18 +105,19 @@ void SharedGroup::allgather(const Buffer& source, const std::vector<Buffer>& par
 void SharedGroup::alltoall(const std::vector<Buffer>& outgoing, const std::vector<Buffer>& incoming) {
   check_one_per_rank(outgoing);
   check_one_per_rank(incoming);
-  size_t share = share_of_slot(size_), at = 0;
+  if (size_ == 1) return copy(incoming[0], outgoing[0]);
+  size_t at = 0;
   do {
     note(rank_, step_ + 1) = longest(outgoing);  // No rank knows the sizes between two others.
     for (size_t peer = 0; peer < size_; ++peer) {
-      Buffer target = peer == rank_ ? incoming[peer].slice(at, share) : outbox().slice(peer * share, share);
-      copy(target, outgoing[peer].slice(at, share));
+      copy(peer == rank_ ? incoming[peer].slice(at, cell_bytes_) : cell(peer),
+           outgoing[peer].slice(at, cell_bytes_));
     }
-    meet();
+    trade();
     for (size_t peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) copy(incoming[peer].slice(at, share), inbox(peer).slice(rank_ * share, share));
+      if (peer != rank_) copy(incoming[peer].slice(at, cell_bytes_), cell(peer));
     }
-  } while ((at += share) < largest_note());
+  } while ((at += cell_bytes_) < largest_note());
 }
 
 void SharedGroup::post(std::string message) {
@@ -151,7 +161,11 @@ Buffer SharedGroup::slot(size_t rank, uint32_t step) const {
   return {slot_start(rank, step) + kNoteBytes, slot_bytes_};
 }
 
-size_t SharedGroup::share_of_slot(size_t ways) const { return slot_bytes_ / ways / kAlignment * kAlignment; }
+Buffer SharedGroup::cell(size_t peer) const {
+  size_t low = std::min(rank_, peer), high = std::max(rank_, peer);
+  size_t index = high * (high - 1) + 2 * low + (trades_ + (rank_ == high)) % 2;
+  return {slot_start(size_, 0) + index * cell_bytes_, cell_bytes_};
+}
 
 size_t SharedGroup::largest_note() const {
   size_t largest = 0;
@@ -161,15 +175,6 @@ size_t SharedGroup::largest_note() const {
 
 void SharedGroup::check_one_per_rank(const std::vector<Buffer>& parts) const {
   if (parts.size() != size_) throw std::invalid_argument("expected one part per rank");
-}
-
-void SharedGroup::reduce_inboxes(const Buffer& own, size_t offset, const Buffer& target,
-                                 const Reduction& how) {
-  terms_.clear();
-  for (size_t peer = 0; peer < size_; ++peer) {
-    terms_.push_back({peer == rank_ ? own : inbox(peer).slice(offset, own.size())});
-  }
-  combine(target, terms_, how);
 }
 
 void SharedGroup::arrive() {
@@ -199,6 +204,11 @@ bool SharedGroup::await(double timeout) {
 void SharedGroup::meet() {
   arrive();
   await(kForever);
+}
+
+void SharedGroup::trade() {
+  meet();
+  ++trades_;
 }
 
 }  // namespace ringreduce

@@ -1,8 +1,12 @@
 // Collectives among the ranks of one host.
 //
-// The ranks advance in lockstep. In each step a rank writes its own slot, meets the others at a
-// barrier, and reads theirs. Steps alternate between two sets of slots, so one barrier per step is
-// enough: whoever has arrived at step n+1 has finished reading step n.
+// The ranks advance in lockstep: in each step they write, meet at a barrier, and read.
+//
+// What all ranks read goes through slots. Each rank has two and alternates between them, so one barrier
+// per step is enough: whoever has arrived at step n+1 has finished reading step n.
+//
+// What one rank reads goes through cells. Each pair of ranks has two and swaps them at every trade, so
+// a rank writes to the cache lines that it has just read, and need not take them from its peer again.
 #pragma once
 
 #include <atomic>
@@ -56,18 +60,20 @@ class SharedGroup {
   Buffer slot(size_t rank, uint32_t step) const;
   Buffer outbox() const { return slot(rank_, step_ + 1); }
   Buffer inbox(size_t peer) const { return slot(peer, step_); }
-  size_t share_of_slot(size_t ways) const;
+  Buffer cell(size_t peer) const;  // The one that this rank holds now.
   size_t largest_note() const;
   void check_one_per_rank(const std::vector<Buffer>& parts) const;
-  void reduce_inboxes(const Buffer& own, size_t offset, const Buffer& target, const Reduction& how);
+  template <class From>
+  void reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how);
 
   void arrive();
   bool await(double timeout);
   void meet();
+  void trade();
 
   Header* header_;
-  size_t rank_, size_, slot_bytes_;
-  uint32_t step_ = 0;
+  size_t rank_, size_, slot_bytes_, cell_bytes_;
+  uint32_t step_ = 0, trades_ = 0;
   std::string posted_;
   std::vector<Term> terms_;
 };

@@ -1,120 +1,144 @@
-// Reduces one tile: few enough elements to stay in vector registers while the terms stream past.
-#pragma once
+// Reduces a tile at a time: a few registers, past which the terms stream. reduce.cpp includes it once
+// for each VECTOR_BYTES.
 
-#include <cmath>
-#include <type_traits>
+#include "lanes.h"
 
-#include "reduce.h"
+template <class T, Operation op>
+class Tiles {
+  using Wide = typename Lanes<T>::Wide;
+  using V = Vector<Wide>;
+  static constexpr size_t kLanes = VECTOR_BYTES / sizeof(Wide), kRegisters = 4, kLength = kRegisters * kLanes;
+  static constexpr bool kFloat = std::is_floating_point_v<Wide>;
+  static constexpr Wide kLargest = Lanes<T>::kLargest;
 
-namespace ringreduce {
-
-// Contiguous stretches of the terms and the target.
-struct Stretch {
-  char* target;
-  const char* const* sources;
-  const Term* terms;
-  size_t term_count;
-  size_t bytes;
-};
-
-template <Operation op, class T>
-inline T apply(T a, T b) {
-  if constexpr (op == Operation::min) {
-    return (b < a) | (b != b) ? b : a;  // NaN wins, as in NumPy and PyTorch.
-  } else if constexpr (op == Operation::max) {
-    return (b > a) | (b != b) ? b : a;
-  } else if constexpr (std::is_integral_v<T>) {
-    using Wrapping = std::common_type_t<unsigned, std::make_unsigned_t<T>>;
-    return static_cast<T>(op == Operation::sum ? Wrapping(a) + Wrapping(b) : Wrapping(a) * Wrapping(b));
-  } else if constexpr (op == Operation::sum) {
-    return a + b;
-  } else {
-    return a * b;
-  }
-}
-
-template <class T>
-inline T scaled(T value, double scale) {
-  if constexpr (std::is_integral_v<T>) {
-    using Limits = std::numeric_limits<T>;
-    using Exact = std::conditional_t<sizeof(T) == 8, long double, double>;
-    return static_cast<T>(std::clamp<Exact>(static_cast<Exact>(value) * scale, Limits::min(), Limits::max()));
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return value * static_cast<T>(scale);
-  } else {
-    return {scaled(value.real, scale), scaled(value.imag, scale)};
-  }
-}
-
-template <class Format, Operation op>
-class Tile {
-  using Stored = typename Format::Stored;
-  using Wide = typename Format::Wide;
-  static constexpr size_t kLength = 256 / sizeof(Wide);
-  static constexpr bool kFloatSum = op == Operation::sum && std::is_floating_point_v<Wide>;
+  struct Tile {
+    V at[kRegisters];
+  };
 
  public:
-  static void reduce_all(Stretch in, Reduction how) {
-    size_t count = in.bytes / sizeof(Stored), at = 0;
-    for (; at + kLength <= count; at += kLength) reduce(in, how, at, kLength);
-    if (at < count) reduce(in, how, at, count - at);
+  static void reduce(Stretch in, Reduction how) {
+    Tiles tiles(in, how);
+    T* target = reinterpret_cast<T*>(in.target);
+    size_t count = in.bytes / sizeof(T), at = 0;
+    for (; at + kLength <= count; at += kLength) store(target + at, tiles.template result<true>(at, kLength));
+    if (at < count) {
+      T padded[kLength];
+      store(padded, tiles.template result<false>(at, count - at));
+      std::memcpy(target + at, padded, (count - at) * sizeof(T));
+    }
+    if constexpr (!kFloat) {
+      for (size_t i = 0; how.scale != 1 && i < count; ++i) target[i] = scaled_integer(target[i], how.scale);
+    }
   }
 
  private:
-  static void reduce(const Stretch& in, const Reduction& how, size_t at, size_t n) {
-    Wide result[kLength];
-    accumulate(in, at, n, 1, result);
-    if constexpr (kFloatSum) {
-      if (how.divisor != 1 && !divide(result, n, how.divisor)) rescue(in, at, n, how.divisor, result);
-    }
-    if (how.scale != 1) {
-      for (size_t i = 0; i < n; ++i) result[i] = scaled(result[i], how.scale);
-    }
-    Format::store(result, reinterpret_cast<Stored*>(in.target) + at, n);
-  }
+  Tiles(const Stretch& in, const Reduction& how) : in_(in), divisor_(how.divisor), scale_(how.scale) {}
 
-  static void load(const Stretch& in, size_t term, size_t at, size_t n, double shrink, Wide* values) {
-    Format::load(reinterpret_cast<const Stored*>(in.sources[term]) + at, values, n);
-    if constexpr (kFloatSum) {
-      Wide weight = static_cast<Wide>(in.terms[term].weight * shrink);
-      for (size_t i = 0; i < n; ++i) values[i] *= weight;
+  template <bool whole>
+  __attribute__((always_inline)) Tile result(size_t at, size_t length) const {
+    Tile tile = accumulate<whole>(at, length, 1);
+    if constexpr (kFloat) {
+      if (op == Operation::sum && divisor_ != 1) {
+        // A power of two has an exact reciprocal.
+        bool exact = (read<uint64_t>(&divisor_) << 12) == 0;
+        auto overflowed = V{} != V{};
+        for (V& values : tile.at) {
+          values = exact ? values * Wide(1 / divisor_) : values / Wide(divisor_);
+          overflowed |= ~fits(values);
+        }
+        if (__builtin_expect(any(overflowed), 0)) tile = rescue<whole>(tile, at, length);
+      }
+      if (scale_ != 1) {
+        for (V& values : tile.at) values *= Wide(scale_);
+      }
     }
-  }
-
-  static void accumulate(const Stretch& in, size_t at, size_t n, double shrink, Wide* result) {
-    load(in, 0, at, n, shrink, result);
-    for (size_t term = 1; term < in.term_count; ++term) {
-      Wide values[kLength];
-      load(in, term, at, n, shrink, values);
-      for (size_t i = 0; i < n; ++i) result[i] = apply<op>(result[i], values[i]);
-    }
-  }
-
-  // Whether every quotient is finite once stored.
-  static bool divide(Wide* values, size_t n, double divisor) {
-    if (reinterpret<uint64_t>(divisor) << 12 == 0) {  // A power of two has an exact reciprocal.
-      for (size_t i = 0; i < n; ++i) values[i] *= static_cast<Wide>(1 / divisor);
-    } else {
-      for (size_t i = 0; i < n; ++i) values[i] /= static_cast<Wide>(divisor);
-    }
-    int overflowed = 0;
-    for (size_t i = 0; i < n; ++i) overflowed |= !(std::abs(values[i]) <= Format::kLargest);
-    return !overflowed;
+    return tile;
   }
 
   // Sums again with smaller terms. Doing so from the start would cost subnormal values their last bits.
-  static void rescue(const Stretch& in, size_t at, size_t n, double divisor, Wide* result) {
+  template <bool whole>
+  __attribute__((always_inline)) Tile rescue(Tile tile, size_t at, size_t length) const {
     constexpr double kShrink = 0x1p-32;
-    Wide small[kLength];
-    accumulate(in, at, n, kShrink, small);
-    for (size_t i = 0; i < n; ++i) {
-      Wide average = small[i] / static_cast<Wide>(divisor * kShrink);
+    Tile small = accumulate<whole>(at, length, kShrink);
+    for (size_t i = 0; i < kRegisters; ++i) {
+      V average = small.at[i] / Wide(divisor_ * kShrink), largest = V{} + kLargest;
       // An average of finite terms can pass the largest value only by rounding.
-      Wide limited = std::min(std::max(average, -Format::kLargest), Format::kLargest);
-      Wide rescued = std::abs(small[i]) <= Format::kLargest ? limited : average;
-      result[i] = std::abs(result[i]) <= Format::kLargest ? result[i] : rescued;
+      V limited = average > largest ? largest : average < -largest ? -largest : average;
+      tile.at[i] = fits(tile.at[i]) ? tile.at[i] : fits(small.at[i]) ? limited : average;
+    }
+    return tile;
+  }
+
+  template <bool whole>
+  __attribute__((always_inline)) Tile accumulate(size_t at, size_t length, double shrink) const {
+    Tile tile = load<whole>(0, at, length, shrink);
+    for (size_t term = 1; term < in_.term_count; ++term) {
+      Tile next = load<whole>(term, at, length, shrink);
+      for (size_t i = 0; i < kRegisters; ++i) tile.at[i] = apply(tile.at[i], next.at[i]);
+    }
+    return tile;
+  }
+
+  template <bool whole>
+  __attribute__((always_inline)) Tile load(size_t term, size_t at, size_t length, double shrink) const {
+    const T* from = reinterpret_cast<const T*>(in_.sources[term]) + at;
+    [[maybe_unused]] T padded[kLength];
+    if constexpr (!whole) {
+      std::memset(padded, 0, sizeof padded);
+      from = static_cast<T*>(std::memcpy(padded, from, length * sizeof(T)));
+    }
+    Tile tile;
+    for (size_t i = 0; i < kRegisters; ++i) {
+      tile.at[i] = Lanes<T>::load(from + i * kLanes);
+      if constexpr (kFloat && op == Operation::sum) tile.at[i] *= Wide(in_.terms[term].weight * shrink);
+    }
+    return tile;
+  }
+
+  __attribute__((always_inline)) static void store(T* to, Tile tile) {
+    for (size_t i = 0; i < kRegisters; ++i) Lanes<T>::store(to + i * kLanes, tile.at[i]);
+  }
+
+  static auto fits(V values) { return (values <= kLargest) & (values >= -kLargest); }
+
+  static V apply(V a, V b) {
+    if constexpr (op == Operation::min) {
+      return (b < a) | (b != b) ? b : a;  // NaN wins, as in NumPy and PyTorch.
+    } else if constexpr (op == Operation::max) {
+      return (b > a) | (b != b) ? b : a;
+    } else if constexpr (kFloat) {
+      return op == Operation::sum ? a + b : a * b;
+    } else {
+      using Wrapping = Vector<std::make_unsigned_t<Wide>>;
+      return (V)(op == Operation::sum ? (Wrapping)a + (Wrapping)b : (Wrapping)a * (Wrapping)b);
     }
   }
+
+  Stretch in_;
+  double divisor_, scale_;
 };
 
-}  // namespace ringreduce
+template <class T>
+Kernel find_operation(T*, Operation op) {
+  if (op == Operation::sum) return Tiles<T, Operation::sum>::reduce;
+  if (op == Operation::min) return Tiles<T, Operation::min>::reduce;
+  if (op == Operation::max) return Tiles<T, Operation::max>::reduce;
+  return Tiles<T, Operation::product>::reduce;
+}
+
+template <class T>
+Kernel find_operation(Complex<T>*, Operation op) {
+  if (op == Operation::product) return multiply_complex<T>;
+  throw std::invalid_argument("complex elements have only a product; sum them as pairs of floats");
+}
+
+Kernel find_kernel(const Reduction& how) {
+  switch (how.element) {
+#define X(name, type) \
+  case Element::name: \
+    return find_operation(static_cast<type*>(nullptr), how.operation);
+    RINGREDUCE_ELEMENTS(X)
+#undef X
+  }
+  throw std::invalid_argument("unknown element type");
+}

@@ -1,5 +1,6 @@
 // Runs csrc/kernels.cu on the CPU, one thread after another.
-#include "../../../csrc/elements.h"
+#include <cstdint>
+#include <cstring>
 
 #define __global__
 #define INLINE inline
@@ -20,19 +21,17 @@ template <class T>
 T over(T a, T b) {
   return a / b;
 }
-float from_half(uint16_t half) {
-  float value;
-  ringreduce::PortableHalf::load(&half, &value, 1);
-  return value;
+template <class To, class From>
+To reinterpret(From value) {
+  To result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
 }
-uint16_t to_half(float value) {
-  uint16_t half;
-  ringreduce::PortableHalf::store(&value, &half, 1);
-  return half;
-}
-constexpr auto __float_as_uint = ringreduce::reinterpret<unsigned, float>;
-constexpr auto __uint_as_float = ringreduce::reinterpret<float, unsigned>;
-constexpr auto __double_as_longlong = ringreduce::reinterpret<long long, double>;
+float from_half(uint16_t half) { return reinterpret<_Float16>(half); }
+uint16_t to_half(float value) { return reinterpret<uint16_t>(static_cast<_Float16>(value)); }
+constexpr auto __float_as_uint = reinterpret<unsigned, float>;
+constexpr auto __uint_as_float = reinterpret<float, unsigned>;
+constexpr auto __double_as_longlong = reinterpret<long long, double>;
 
 #include "../../../csrc/kernels.cu"
 
