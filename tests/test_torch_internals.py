@@ -45,10 +45,8 @@ def test_a_backward_that_raises_drops_its_callbacks_before_the_caller_goes_on():
 
 def test_shared_memory_is_seen():
     tensor = torch.ones(4)
-    assert not internals.shares_memory(tensor)
-    alias = tensor[1:].detach()
-    assert internals.shares_memory(tensor)
-    assert internals.shares_memory(alias)
+    assert internals.storage_users([tensor]) == [1]
+    assert internals.storage_users([tensor, tensor[1:].detach()]) == [2, 2]
 
 
 def test_changes_in_place_and_hooks_are_counted():

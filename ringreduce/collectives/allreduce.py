@@ -74,6 +74,19 @@ class Allreduce(SameShapeRequest):
         return target, target
 
 
+class RepeatedAllreduce(Allreduce):
+    """In place, on CPU tensors that the caller knows to fit an earlier signature and not to overlap."""
+
+    _in_place = True
+
+    def __init__(self, signature: Signature, tensors: list[Any], addresses: list[int]) -> None:
+        self.signature, self.result = signature, tensors
+        self.sources = self.targets = addresses
+
+    def write_back(self) -> None:
+        pass
+
+
 class AbsentAllreduce(Allreduce):
     """What a rank that has joined contributes."""
 

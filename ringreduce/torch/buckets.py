@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives.allreduce import Allreduce, RepeatedAllreduce
 from ringreduce.collectives.compression import Compressor, overflowed
 from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.coordinator.signature import Signature
 from ringreduce.torch.gradient import Gradient
-from ringreduce.torch.tensors import TENSORS
+from ringreduce.torch.tensors import TENSORS, plain_addresses
 
-# A bucket costs some tens of microseconds of Python. A small one starts sooner, leaves less to wait
-# for after backward, and on the CPU is still in cache.
-_BUCKET_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}
+# A bucket costs some tens of microseconds of Python. A small one starts sooner and leaves less to wait
+# for after backward, which matters where transfers are slow and overlap with it.
+_SMALL, _LARGE = 2 << 20, 16 << 20
+
+_FACTS = attrgetter("dtype", "nbytes", "is_cpu")
 
 
 class Bucket:
-    def __init__(self, gradients: list[Gradient]) -> None:
+    def __init__(self, gradients: list[Gradient], overlaps: bool) -> None:
         self.gradients = gradients
+        self.members = set(gradients)
+        self.overlaps = overlaps  # It leaves while backward is still running.
+        self._last: tuple[list[Any], Signature] | None = None  # The tensors' facts, and what they gave.
         self.arrived: set[Gradient] = set()
         self.launched = False
         self._name = f"gradients from number {gradients[0].number}"
@@ -28,10 +35,6 @@ class Bucket:
         self._purpose = self._describe(gradients)
         for gradient in gradients:
             gradient.bucket = self
-
-    @property
-    def is_ready(self) -> bool:
-        return not self.launched and len(self.arrived) == len(self.gradients)
 
     def launch(self, gradients: list[Gradient], coordinator: Coordinator, wake: bool) -> None:
         """Start to reduce the `in_flight` tensors of some of its gradients, or of all."""
@@ -70,19 +73,27 @@ class Bucket:
         if compression is not Compressor:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
             tensors = [packed for _, packed, _ in self._compressed]
-        purpose = self._purpose if len(gradients) == len(self.gradients) else self._describe(gradients)
-        factors = 1 / policy.predivide, policy.predivide
-        self.request = Allreduce(
-            TENSORS, coordinator.group, tensors, policy.op, *factors, True, False, purpose
-        )
+        self.request = self._make_request(tensors, coordinator)
         coordinator.submit(self.request, self._name, wake)
+
+    def _make_request(self, tensors: list[torch.Tensor], coordinator: Coordinator) -> Allreduce:
+        whole, policy = len(tensors) == len(self.gradients), self._policy
+        facts = [policy.op, policy.predivide, *map(_FACTS, tensors)]
+        if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
+            return RepeatedAllreduce(self._last[1], tensors, addresses)
+        purpose = self._purpose if whole else self._describe(self._members)
+        how = policy.op, 1 / policy.predivide, policy.predivide
+        request = Allreduce(TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose)
+        if whole and request.flight is None and not any(map(torch.is_complex, tensors)):
+            self._last = facts, request.signature
+        return request
 
     def _describe(self, gradients: list[Gradient]) -> str:
         layout = hash(tuple((each.number, self._orders.get(each, ())) for each in gradients)) & 0xFFFFFFFF
         return f"{len(gradients)} gradients from {gradients[0].name} on, with memory layout {layout:08x}"
 
 
-def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int) -> list[Bucket]:
+def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int, overlap_on_cpu: bool) -> list[Bucket]:
     """Buckets in the order in which they fill up."""
     full: list[list[Gradient]] = []
     filling: dict[object, list[Gradient]] = {}
@@ -91,11 +102,12 @@ def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int) -> list[Buc
         parameter = gradient.parameter()
         kind = gradient.policy, parameter.dtype, parameter.device.type
         filling.setdefault(kind, []).append(gradient)
-        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * parameter.element_size()
-        if sizes[kind] >= (bucket_bytes or _BUCKET_BYTES["cuda" if parameter.is_cuda else "cpu"]):
+        sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
+        if sizes[kind] >= (bucket_bytes or (_SMALL if parameter.is_cpu and overlap_on_cpu else _LARGE)):
             full.append(filling.pop(kind))
             del sizes[kind]
-    return [Bucket(gradients) for gradients in (*full, *filling.values())]
+    always = overlap_on_cpu or bucket_bytes > 0
+    return [Bucket(each, always or not each[0].parameter().is_cpu) for each in (*full, *filling.values())]
 
 
 def _memory_order(parameter: torch.Tensor) -> Sequence[int]:

@@ -61,7 +61,8 @@ class Distribution:
         if self.hooks is None or self.hooks.reducer.coordinator is not coordinator:
             self._release()
             self.hooks, self._listed = _hooks_of(coordinator), []
-            self.policy.number = self.policy.cleared_at = self.policy.stepped_after = self.policy.stake = 0
+            self.policy.number = self.policy.stake = 0
+            self.policy.cleared_at = self.policy.stepped_after = self.hooks.reducer.rounds
             self._release = weakref.finalize(self, self.hooks.release, self.policy)
         self.hooks.conclude_failed_pass()
         if len(listed) != len(self._listed) or any(map(operator.is_not, listed, self._listed)):

@@ -36,6 +36,7 @@ class Policy:
     passes: int = 0  # Since the last reduction.
     due: bool | None = None  # Whether to reduce now. None between backward passes.
     partners: set[Policy] = field(default_factory=set)  # Older ones that share parameters with it.
+    accumulated: bool = False  # In the current backward pass.
     cleared_at: int = 0  # How many rounds had run at the last step() or zero_grad().
     stepped_after: int = 0  # The same for step() alone.
     stake: int = 0  # The last round since then to which this rank contributed.
@@ -48,12 +49,12 @@ class Gradient:
     def __init__(self, parameter: torch.Tensor, policy: Policy) -> None:
         self.parameter: Any = weakref.ref(parameter)
         self.number = -1  # The same on every rank, once it is given one.
+        self.token = 0
         self.policy = policy  # Of the newest owner.
         self.owners: list[Policy] = []
         self.hooks: list[RemovableHandle] = []
         self.bucket: Bucket | None = None
-        self.was_empty = True  # Before the latest accumulation.
-        self.assigned = False  # The user has set it, at some time.
+        self.users_own: Any = _nothing  # Refers to the last .grad that the user set.
         self.sealed = False  # It is local, and remembered as the last backward pass left it.
         self.set_aside: torch.Tensor | None = None
         self.in_flight: torch.Tensor | None = None
@@ -71,7 +72,7 @@ class Gradient:
     def remember(self, grad: torch.Tensor, with_values: bool = False) -> None:
         """Only values reveal what GradScaler does, and changes through `.data`."""
         self._seen, self._seen_version = weakref.ref(grad), internals.version(grad)
-        self._seen_values = _sample(grad).clone() if with_values and not grad.is_sparse else None
+        self._seen_values = _checksum(grad) if with_values and not grad.is_sparse else None
 
     def tampered_with(self, by_values: bool) -> bool:
         """Whether the user has changed a local gradient, other than by clearing it."""
@@ -87,21 +88,42 @@ class Gradient:
         if self._seen() is not grad or internals.version(grad) != self._seen_version:
             return True
         values = self._seen_values if by_values else None
-        return values is not None and not values.allclose(_sample(grad), rtol=0, atol=0, equal_nan=True)
+        return values is not None and not values.allclose(_checksum(grad), rtol=0, atol=0, equal_nan=True)
 
     def set_by_user(self, grad: torch.Tensor, policy: Policy, may_reduce_twice: bool) -> bool:
         """Whether `grad`, which no backward pass has added to, is this rank's own contribution."""
         # Where it might be either kind, averaging it again is harmless.
         harmless = may_reduce_twice and policy.op == ReduceOp.Average
-        if self.reduced_at <= policy.cleared_at:
-            return harmless or self._changed(grad)
-        return harmless and self._seen() is not grad  # Clipping in place leaves it reduced.
+        if self.reduced_at > policy.cleared_at:
+            own = harmless and self._seen() is not grad  # Clipping in place leaves it reduced.
+        else:
+            own = harmless or self._changed(grad)
+        if own:
+            self.users_own = weakref.ref(grad)
+        return own
 
-    @staticmethod
-    def own_its_memory(parameter: Any) -> None:
-        """Autograd may hand out a view of a tensor that it still needs, and we reduce in place."""
-        if not parameter.grad.is_sparse and internals.shares_memory(parameter.grad):
-            parameter.grad = parameter.grad.clone()
+    def accept(self, reduced: Any, round_number: int, more_has_come: bool) -> None:
+        self.in_flight, self.reduced_at = None, round_number
+        if self.set_aside is None and self.parameter().grad is reduced:  # As a rule.
+            self._seen, self._seen_version = weakref.ref(reduced), -1
+            return
+        self.keep(reduced)
+        if not more_has_come:
+            self.restore()
+
+    def is_still_reduced(self, grad: torch.Tensor, policy: Policy) -> bool:
+        """The usual case at a step. Whatever changes it from here on is the user's own."""
+        if self.reduced_at > policy.cleared_at and self._seen() is grad:
+            self._seen_version = internals.version(grad)
+            return True
+        return False
+
+    def after_step(self, grad: torch.Tensor) -> None:
+        """Clipped or not, it is now the same on every rank."""
+        if self._seen() is grad and self.users_own() is not grad:
+            self._seen_version, self._seen_values = internals.version(grad), None
+        else:
+            self.remember(grad, with_values=self.policy.op != ReduceOp.Average)
 
     def put_aside(self, parameter: torch.Tensor) -> None:
         if parameter.grad is not self.in_flight:
@@ -125,8 +147,8 @@ class Gradient:
             self.set_aside = None
 
 
-def _sample(grad: torch.Tensor) -> torch.Tensor:
-    return grad.detach().reshape(-1)[:: grad.numel() // 256 + 1]
+def _checksum(grad: torch.Tensor) -> torch.Tensor:
+    return grad.detach().sum(dtype=torch.promote_types(grad.dtype, torch.float32))
 
 
 def _nothing() -> None:

@@ -15,6 +15,7 @@ from ringreduce.errors import RingreduceError
 from ringreduce.torch import internals
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy
+from ringreduce.torch.internals import current_backward
 from ringreduce.torch.reducer import Call, Reducer
 from ringreduce.torch.roll_call import Answer
 
@@ -30,8 +31,10 @@ class Hooks:
         self._gradients = WeakIdKeyDictionary()
         self._policy_numbers = itertools.count(1)
         self._backward: int | None = None
+        self._plain_backward: int | None = None  # A pass in which the hooks only note what arrives.
+        self._local = reducer.local
+        self._watched: set[Policy] = set()
         self._policies: list[Policy] = []  # Those that the current pass has reached.
-        self._accumulated: set[Policy] = set()
         self._put_aside: list[Gradient] = []
         self._deferred: Bucket | None = None
         self._unconcluded: Call | None = None  # The roll call of a pass that raised.
@@ -40,6 +43,7 @@ class Hooks:
         """Make these the policy's parameters. Unless it is dormant, every rank must do so."""
         self.release(policy)
         policy.parameters = parameters
+        self._watched.add(policy)
         for parameter in parameters:
             if (gradient := self._gradients.get(parameter)) is None:
                 gradient = self._gradients[parameter] = Gradient(parameter, policy)
@@ -62,6 +66,7 @@ class Hooks:
 
     def release(self, policy: Policy) -> None:
         """The garbage collector may call this, so it changes no number and no bucket."""
+        self._watched.discard(policy)
         for gradient in policy.gradients:
             gradient.owners.remove(policy)
             for owner in gradient.owners:
@@ -103,40 +108,34 @@ class Hooks:
 
     def _before(self, gradient: Gradient, _: Any) -> None:
         """Before accumulation, and also in autograd.grad(), which accumulates nothing."""
-        if internals.current_backward() != self._backward:
+        if current_backward() == self._plain_backward:
+            return
+        if current_backward() != self._backward:
             self._enter()
         if self._deferred is not None:
             bucket, self._deferred = self._deferred, None
             self.reducer.launch_early(bucket)
-        policy = gradient.policy
-        if policy.due is None:
-            self._decide(policy)
-        parameter = gradient.parameter()
-        grad = parameter.grad
-        gradient.was_empty = grad is None
-        if grad is None:
-            if gradient in self.reducer.local:  # The model's zero_grad() has thrown it away.
-                local = [each for each in policy.gradients if each in self.reducer.local]
-                self.reducer.drop([each for each in local if each.parameter().grad is None])
-            elif gradient.reduced_at > policy.cleared_at and gradient.set_aside is None:
-                self.reducer.discard(gradient, policy)
-        elif policy.due and self._is_reduced(gradient, grad):
-            gradient.put_aside(parameter)
-            gradient.was_empty = True
+        if gradient.policy.due is None:
+            self._decide(gradient.policy)
+            if self._is_plain(gradient.policy):
+                self._plain_backward = self._backward
+        grad = gradient.parameter().grad
+        if grad is not None and self._is_reduced(gradient, grad) and gradient.policy.due:
+            gradient.put_aside(gradient.parameter())
             self._put_aside.append(gradient)
 
     def _after(self, gradient: Gradient, parameter: torch.Tensor) -> None:
-        grad = parameter.grad
-        if grad is None:
+        self._local[gradient] = None
+        if self._plain_backward is not None:
             return
-        self.reducer.local[gradient], gradient.sealed = None, False
-        self._accumulated.add(gradient.policy)
-        if grad.is_sparse:
-            return
-        if gradient.was_empty:
-            gradient.own_its_memory(parameter)
+        gradient.policy.accumulated = True
         bucket = gradient.bucket
-        if bucket is not None and gradient.policy.due:
+        # Waiting for the end of the pass would keep a second set of gradients in memory.
+        if bucket is not None and (bucket.overlaps or gradient.set_aside is not None):
+            self._arrive(gradient, bucket, parameter)
+
+    def _arrive(self, gradient: Gradient, bucket: Bucket, parameter: torch.Tensor) -> None:
+        if gradient.policy.due and parameter.grad is not None and not parameter.grad.is_sparse:
             bucket.arrived.add(gradient)
             if len(bucket.arrived) == len(bucket.gradients):
                 if internals.accumulation_hooks(parameter) > 1:  # The user's may yet change the gradient.
@@ -156,12 +155,7 @@ class Hooks:
             return
         if not policy.number:
             self.enrol(policy)
-        if self.reducer.local and any(  # Comparing values would make the host wait for a GPU.
-            each.tampered_with(by_values=parameter.is_cpu)
-            for parameter, each in zip(policy.parameters, policy.gradients, strict=True)
-            if each in self.reducer.local
-        ):
-            self.reducer.tampered = True
+        self._look_back(policy)
         policy.due = any(each.wants_reduction(policy.passes + 1) for each in (policy, *policy.partners))
         # One .grad cannot hold both kinds, so a pass that adds to reduced gradients is reduced too.
         policy.due = policy.due or any(
@@ -169,17 +163,42 @@ class Hooks:
             for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True)
         )
 
+    def _is_plain(self, policy: Policy) -> bool:
+        """One optimizer, no gradient to set aside, and nothing to send before the pass is over."""
+        if len(self._watched) > 1 or self._local or self.reducer.overlaps:
+            return False
+        return not [parameter for parameter in policy.parameters if parameter.grad is not None]
+
+    def _look_back(self, policy: Policy) -> None:
+        """See what the user has done to the gradients since the last pass, by the model's zero_grad() too."""
+        reducer = self.reducer
+        if not reducer.local and reducer.rounds == policy.cleared_at:
+            return
+        dropped = []
+        for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
+            if gradient not in reducer.local:
+                if parameter.grad is None:
+                    reducer.discard(gradient, policy)
+            elif parameter.grad is None:
+                dropped.append(gradient)
+            else:  # Comparing values would make the host wait for a GPU.
+                reducer.tampered |= gradient.tampered_with(by_values=parameter.is_cpu)
+            gradient.sealed = False
+        reducer.drop(dropped)
+
     def _enter(self, *_: Any) -> None:
         self.conclude_failed_pass()
-        self._backward = internals.current_backward()
+        self._backward = current_backward()
         internals.at_end_of_backward(_Ending(self))
 
     def leave(self, failed: bool) -> None:
         node = internals.enclosing_node()
         if node is not None and (failed or self._enter_before(node.next_functions)):
             return  # Re-entrant checkpointing: the outer pass goes on.
-        policies, accumulated = self._policies, self._accumulated
-        self._backward, self._policies, self._accumulated, self._deferred = None, [], set(), None
+        if self._plain_backward is not None:
+            self._policies[0].accumulated, self._plain_backward = bool(self._local), None
+        policies, accumulated = self._policies, [each for each in self._policies if each.accumulated]
+        self._backward, self._policies, self._deferred = None, [], None
         try:
             if any(policy.due for policy in accumulated):
                 call = self.reducer.answer(Answer(in_backward=True, late=failed), wake=failed)
@@ -187,13 +206,13 @@ class Hooks:
                     self._postpone(call)
                 else:
                     self.reducer.conclude(call)
-            for policy in accumulated:
-                if not policy.due:
-                    policy.passes += 1
+            for policy in policies:
+                policy.passes += policy.accumulated and not policy.due
+                if self.reducer.local:
                     self._seal(policy)
         finally:
             for policy in policies:
-                policy.due = None
+                policy.due, policy.accumulated = None, False
             if self._unconcluded is None:
                 self._restore()
 

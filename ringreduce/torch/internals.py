@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,14 +22,13 @@ at_end_of_backward: Callable[[Callable[[], None]], None] = (
 _storage_users = torch._C._storage_Use_Count
 
 
-def shares_memory(tensor: torch.Tensor) -> bool:
-    """Whether another tensor uses this one's storage. The storage object asked is itself a user."""
-    return _storage_users(tensor.untyped_storage()._cdata) > 2
+def storage_users(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """For each, how many tensors use its storage. A storage object in Python counts as one too."""
+    return list(map(_storage_users, map(torch._C._storage_address, tensors)))
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Goes up with each change in place."""
-    return tensor._version
+# Goes up with each change in place.
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def accumulation_hooks(parameter: torch.Tensor) -> int:

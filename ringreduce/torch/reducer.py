@@ -7,10 +7,12 @@ passes they run and in which parameters they use.
 
 from __future__ import annotations
 
+import random
 import threading
 import weakref
 import zlib
 from collections import deque
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +21,16 @@ import torch
 from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.errors import MismatchError
-from ringreduce.torch import buckets, roll_call
+from ringreduce.torch import buckets, internals, roll_call
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy
 from ringreduce.torch.roll_call import Answer, Roll
 from ringreduce.torch.sparse import reduce_gradient
 
 DENSE = 100  # As a layout: above any sparse_dim(), so that it wins where the ranks differ.
+
+# Each gradient has a random number, and their sum stands for a set of them.
+_TOKEN, _TOKEN_BITS = attrgetter("token"), 40
 
 
 class Call(NamedTuple):
@@ -59,7 +64,12 @@ class Reducer:
             f"{gradient.name!a} {tuple(gradient.parameter().shape)}".encode(), self._roster
         )
         gradient.number, self._by_number[self._known] = self._known, gradient
+        gradient.token = random.Random(self._known).getrandbits(_TOKEN_BITS) + 1
         self._known += 1
+
+    @property
+    def overlaps(self) -> bool:
+        return any(bucket.overlaps for bucket in self._buckets[:-1])
 
     def forget_plan(self) -> None:
         for bucket in self._buckets:
@@ -75,9 +85,9 @@ class Reducer:
 
     def launch_early(self, bucket: Bucket) -> None:
         """During backward. The last bucket waits for the roll call, which saves waking the thread."""
-        if bucket.is_ready and bucket is not self._buckets[-1]:
+        if bucket.gradients[0].bucket is bucket and bucket is not self._buckets[-1]:
             with self._launching:
-                self._launch(bucket, bucket.gradients, wake=True)
+                self._launch_if_complete(bucket, wake=True)
                 while self._in_flight and self._in_flight[0].can_land_for_free:
                     self._land()
 
@@ -86,14 +96,11 @@ class Reducer:
         return self.conclude(self.answer(own, wake=False))
 
     def answer(self, own: Answer, wake: bool) -> Call:
-        offered, again = self._offer(own)
-        numbers = tuple(sorted([gradient.number for gradient in (*self._sent, *offered)]))
-        answer = own._replace(
+        offered, answer = self._offer(own)
+        answer = answer._replace(
             known=self._known,
             roster=self._roster,
-            offer=abs(hash(numbers) >> 2) + 1 if numbers else 0,
-            unplanned=any(each.bucket is None or each.parameter().grad.is_sparse for each in offered),
-            again=again,
+            offer=sum(map(_TOKEN, self._sent), sum(map(_TOKEN, offered))),
             # A rank that is late gets the others' gradients in step(), whatever it did with its own.
             discarded=0 if own.in_step and own.late else self.discarded,
             drops=self.drops,
@@ -127,28 +134,29 @@ class Reducer:
         for gradient in local:
             del self.local[gradient]
 
-    def _offer(self, own: Answer) -> tuple[list[Gradient], bool]:
-        """The gradients that can still go in this round, and whether there are some that cannot."""
+    def _offer(self, own: Answer) -> tuple[list[Gradient], Answer]:
+        """The gradients that can still go in this round, and what the others must know of them."""
         for bucket in self._buckets if own.in_backward else ():
-            if bucket.is_ready:
-                self._launch(bucket, bucket.gradients, wake=False)
-        offered, again = [], False
+            self._launch_if_complete(bucket, wake=False)
+        offered, again, unplanned = [], False, False
         for gradient in list(self.local):
-            parameter = gradient.parameter()
-            if parameter is None or parameter.grad is None:
+            parameter, planned = gradient.parameter(), gradient.bucket
+            if parameter is None or (grad := parameter.grad) is None:
                 del self.local[gradient]
-            elif gradient.bucket is not None and gradient.bucket.launched:
+            elif planned is not None and planned.launched:
                 again = True
             elif gradient.policy.due:
                 offered.append(gradient)
-        return offered, again
+                unplanned = unplanned or planned is None or grad.is_sparse
+        return offered, own._replace(again=again, unplanned=unplanned)
 
     def _census(self, offered: list[Gradient]) -> tuple[list[Gradient], dict[Gradient, int]]:
         """What any rank holds for a policy that is due on any rank. Plans buckets for what is new.
 
         The dense gradients come first, then those that are sparse everywhere, with their sparse_dim().
         """
-        arrival, due, layout = table = np.zeros((3, self._known), np.int32)
+        arrival, due, layout, crowded = table = np.zeros((4, self._known), np.int32)
+        crowded[:] = not self.coordinator.group.gains_from_overlap(torch.get_num_threads())
         held = [gradient.number for gradient in (*self._sent, *self.local)]
         arrival[held] = np.arange(1, len(held) + 1)
         due[[gradient.number for gradient in (*self._sent, *offered)]] = 1
@@ -158,7 +166,8 @@ class Reducer:
         numbers = sorted(np.flatnonzero(arrival).tolist(), key=arrival.__getitem__)
         used = [each for number in numbers if (each := self._by_number[number]).policy in policies]
         dense = [each for each in used if layout[each.number] == DENSE]
-        self._buckets += buckets.plan((each for each in dense if each.bucket is None), self._bucket_bytes)
+        new = [each for each in dense if each.bucket is None]
+        self._buckets += buckets.plan(new, self._bucket_bytes, overlap_on_cpu=not crowded.any())
         return dense, {each: int(layout[each.number]) for each in used if layout[each.number] != DENSE}
 
     def _finish_round(
@@ -167,15 +176,14 @@ class Reducer:
         wanted = set(dense)
         for bucket in self._buckets:
             if not bucket.launched and (members := [each for each in bucket.gradients if each in wanted]):
-                self._launch(bucket, members, wake=False)
+                self._launch_some(bucket, members)
         try:
             while self._in_flight:
                 self._land()
             for gradient, dims in sparse.items():
                 own_rows, parameter = self._take(gradient), gradient.parameter()
-                self._accept(
-                    gradient, reduce_gradient(own_rows, parameter, dims, gradient.policy.op, self.coordinator)
-                )
+                reduced = reduce_gradient(own_rows, parameter, dims, gradient.policy.op, self.coordinator)
+                gradient.accept(reduced, self.rounds + 1, more_has_come=False)
         finally:
             self.rounds += 1
             if own.late if own.in_backward else own.in_step and not roll.least.in_step:
@@ -189,12 +197,38 @@ class Reducer:
             self._sent = []
             self.may_reduce_twice = roll.everyone_answered
 
-    def _launch(self, bucket: Bucket, members: list[Gradient], wake: bool) -> None:
-        for gradient in members:
-            own = self._take(gradient)
-            if own is None:
-                own = torch.zeros_like(gradient.parameter())
-            gradient.in_flight = own.to_dense() if own.is_sparse else own
+    def _launch_if_complete(self, bucket: Bucket, wake: bool) -> None:
+        """The usual case, which needs no word from the other ranks. It runs for every gradient, so it is terse."""
+        local, members = self.local, bucket.gradients
+        if bucket.launched or not local.keys() >= bucket.members or not members[0].policy.due:
+            return
+        tensors = [gradient.parameter().grad for gradient in members]
+        if [tensor for tensor in tensors if tensor is None or tensor.is_sparse]:
+            return
+        if len(local) == len(members):
+            local.clear()
+        for gradient in members if local else ():
+            del local[gradient]
+        members[0].policy.stake = self.rounds + 1
+        self._launch(bucket, members, tensors, wake)
+
+    def _launch_some(self, bucket: Bucket, members: list[Gradient]) -> None:
+        owns = [(self._take(gradient), gradient.parameter()) for gradient in members]
+        tensors = [torch.zeros_like(parameter) if own is None else own for own, parameter in owns]
+        self._launch(
+            bucket, members, [each.to_dense() if each.is_sparse else each for each in tensors], wake=False
+        )
+
+    def _launch(
+        self, bucket: Bucket, members: list[Gradient], tensors: list[torch.Tensor], wake: bool
+    ) -> None:
+        # Autograd may hand out a view of a tensor that it still needs, and we reduce in place.
+        users = internals.storage_users(tensors)
+        for index in range(len(users)) if max(users) > 1 else ():
+            if users[index] > 1 and members[index].users_own() is not tensors[index]:
+                members[index].parameter().grad = tensors[index] = tensors[index].clone()
+        for gradient, tensor in zip(members, tensors, strict=True):
+            gradient.in_flight = tensor
         bucket.launch(members, self.coordinator, wake)
         self._in_flight.append(bucket)
         self._sent += members
@@ -217,14 +251,9 @@ class Reducer:
         landed = bucket.land(self.coordinator)
         if landed is None:
             self._in_flight.appendleft(bucket)
+        number, local = self.rounds + 1, self.local
         for gradient in landed or ():
-            self._accept(gradient, gradient.in_flight)
-
-    def _accept(self, gradient: Gradient, reduced: torch.Tensor | None) -> None:
-        gradient.keep(reduced)
-        gradient.in_flight, gradient.reduced_at = None, self.rounds + 1
-        if gradient not in self.local:
-            gradient.restore()
+            gradient.accept(gradient.in_flight, number, gradient in local)
 
 
 def layout_of(grad: torch.Tensor | None) -> int:

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     optimizer: int = 0  # The number of the one that is stepping.
     known: int = 0  # How many parameters this rank has wrapped.
     roster: int = 0  # A digest of their names and shapes.
-    offer: int = 0  # A digest of the gradients that it wants reduced; 0 for none.
+    offer: int = 0  # The sum of the tokens of the gradients that it wants reduced; 0 for none.
     unplanned: int = 0  # Some of them are sparse, or in no bucket yet.
     again: int = 0  # A gradient arrived after its bucket had left.
     discarded: int = 0  # The last round whose result it threw away without a step.

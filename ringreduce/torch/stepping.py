@@ -52,9 +52,12 @@ def synchronize(
 
 
 def after_step(reducer: Reducer, policy: Policy) -> None:
-    for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
-        if (grad := parameter.grad) is not None:  # Clipped or not, it is the same on every rank.
-            gradient.remember(grad, with_values=gradient.assigned and policy.op != ReduceOp.Average)
+    # An optimizer may change gradients in its step. They would then count as this rank's own, which
+    # only an average over all ranks forgives.
+    if policy.op != ReduceOp.Average or not reducer.may_reduce_twice:
+        for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
+            if (grad := parameter.grad) is not None:
+                gradient.after_step(grad)
     policy.passes, policy.cleared_at = 0, reducer.rounds
 
 
@@ -76,10 +79,10 @@ def copy_gradients(reducer: Reducer, policy: Policy, donating: bool) -> None:
     for parameter, layout in zip(policy.parameters, layouts.tolist(), strict=True):
         grad = parameter.grad
         if layout == DENSE:
-            if not donating:
-                grad = (
-                    torch.zeros_like(parameter) if grad is None or grad.is_sparse else grad.detach().zero_()
-                )
+            if grad is None or grad.is_sparse:
+                grad = torch.zeros_like(parameter)
+            elif not donating:
+                grad.detach().zero_()
             dense.append(grad)
         elif layout:
             grad = reduce_gradient(grad if donating else None, parameter, layout, ReduceOp.Sum, coordinator)
@@ -101,9 +104,13 @@ def _gather_assigned(reducer: Reducer, policy: Policy, may_reduce_twice: bool) -
             continue
         if gradient.policy is not policy:
             _check_same_op(gradient, policy, reducer)
-        if gradient not in reducer.local and gradient.set_by_user(grad, policy, may_reduce_twice):
-            reducer.local[gradient], gradient.assigned = None, True
+        if gradient.is_still_reduced(grad, policy) or gradient in reducer.local:
+            continue
+        if gradient.set_by_user(grad, policy, may_reduce_twice):
+            reducer.local[gradient] = None
             assigned += [] if grad.is_sparse else [parameter]
+    if not assigned:
+        return
     # autograd.grad() may return one tensor twice, or an expanded one. Views of a flat buffer must stay.
     memory = Buffer([each.grad.data_ptr() for each in assigned], [each.grad.nbytes for each in assigned])
     overlapping = memory.overlaps_itself()

@@ -58,6 +58,13 @@ class Tensors:
 TENSORS = Tensors()
 
 
+def plain_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    """Those of real tensors that `unpack` would not have to copy, if all are such."""
+    if all(map(torch.Tensor.is_contiguous, tensors)) and not any(map(torch.Tensor.is_neg, tensors)):
+        return list(map(torch.Tensor.data_ptr, tensors))
+    return None
+
+
 class _Stream:
     def __init__(self, device: int) -> None:
         self._stream = torch.cuda.current_stream(device)

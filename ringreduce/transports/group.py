@@ -41,6 +41,7 @@ class Group:
         """Collective. Takes over `comm`, which a group of one does without."""
         self._choose_transports(comm, places, settings)
         self._comm, self.connected = comm, True
+        self._cores = len(frozenset().union(*(place.cores for place in places)))
 
     def _choose_transports(self, comm: Intracomm | None, places: Sequence[Place], settings: Settings) -> None:
         self.gpu = Route(self, comm, places, settings)
@@ -73,6 +74,10 @@ class Group:
             return self.cpu
         assert self.gpu.transport is not None
         return self.gpu.transport
+
+    def gains_from_overlap(self, threads_per_rank: int) -> bool:
+        """Shared memory is all work for the processor, which only an idle core can do on the side."""
+        return not isinstance(self.cpu, SharedMemory) or self._cores > self.size * threads_per_rank
 
     def allgather_counts(self, counts: Sequence[int]) -> NDArray[np.int64]:
         """One row for each rank."""
