@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/tensorflow/*)
-FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp tests/sanitize/*.cpp tests/sanitize/*.h)
 WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
 
@@ -64,6 +64,8 @@ format: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.elastic
+	$(BIN)/python -m benchmarks.overheads
 
 bench-cluster: $(VENV)/installed
 	$(BIN)/python -m benchmarks --cluster $(ARGS)

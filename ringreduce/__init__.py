@@ -17,6 +17,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__all__":
             return __dir__()
+        if name == "elastic":
+            return importlib.import_module(".elastic", __name__)
         if not name.startswith("_") and not importlib.util.find_spec(f"{__name__}.{name}"):
             home = importlib.import_module(".launcher.function" if name == "run" else ".arrays", __name__)
             if hasattr(home, name):

@@ -53,7 +53,7 @@ class Job:
         self._register(global_process_set, list(range(self.size)))
 
     def add(self, process_set: ProcessSet) -> None:
-        """Collective. The parts of a split communicator each become a set, and this rank's is `process_set`."""
+        """Collective. Each part of a split communicator becomes a set, and this rank's is `process_set`."""
         parts = self._parts_of(process_set)
         self._agree("add_process_set", parts)
         for ranks in parts:

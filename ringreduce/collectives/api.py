@@ -57,7 +57,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = everyone,
     ) -> T:
         """postscale_factor * op(prescale_factor * tensor) over the ranks. The default op is Average."""
-        how = _op(op, average), prescale_factor, postscale_factor
+        how = resolve_op(op, average), prescale_factor, postscale_factor
         return self._compressed(Allreduce, (tensor,), compression, name, process_set, how)[0]
 
     def allreduce_(
@@ -70,7 +70,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> T:
-        how = _op(op, average), prescale_factor, postscale_factor, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, True
         return self._run(Allreduce, (tensor,), name, process_set, how)[0]
 
     def allreduce_async(
@@ -83,7 +83,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = _op(op, average), prescale_factor, postscale_factor, False, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, False, True
         return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
 
     def allreduce_async_(
@@ -96,7 +96,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = _op(op, average), prescale_factor, postscale_factor, True, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, True, True
         return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
 
     def grouped_allreduce(
@@ -110,8 +110,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> list[T]:
-        how = _op(op, average), prescale_factor, postscale_factor
-        return self._compressed(Allreduce, _listed(tensors), compression, name, process_set, how)
+        how = resolve_op(op, average), prescale_factor, postscale_factor
+        return self._compressed(Allreduce, as_list(tensors), compression, name, process_set, how)
 
     def grouped_allreduce_(
         self,
@@ -123,8 +123,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> list[T]:
-        how = _op(op, average), prescale_factor, postscale_factor, True
-        return self._run(Allreduce, _listed(tensors), name, process_set, how)
+        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        return self._run(Allreduce, as_list(tensors), name, process_set, how)
 
     def grouped_allreduce_async(
         self,
@@ -136,8 +136,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = _op(op, average), prescale_factor, postscale_factor
-        return self._start(Allreduce, _listed(tensors), name, process_set, how, list)
+        how = resolve_op(op, average), prescale_factor, postscale_factor
+        return self._start(Allreduce, as_list(tensors), name, process_set, how, list)
 
     def grouped_allreduce_async_(
         self,
@@ -149,8 +149,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = _op(op, average), prescale_factor, postscale_factor, True
-        return self._start(Allreduce, _listed(tensors), name, process_set, how, list)
+        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        return self._start(Allreduce, as_list(tensors), name, process_set, how, list)
 
     def allgather(self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone) -> T:
         """All ranks' tensors joined along the first dimension, the only one that may differ."""
@@ -162,12 +162,12 @@ class Collectives(Generic[T]):
     def grouped_allgather(
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
     ) -> list[T]:
-        return self._run(Allgather, _listed(tensors), name, process_set, ())
+        return self._run(Allgather, as_list(tensors), name, process_set, ())
 
     def grouped_allgather_async(
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
-        return self._start(Allgather, _listed(tensors), name, process_set, (), list)
+        return self._start(Allgather, as_list(tensors), name, process_set, (), list)
 
     def allgather_ragged(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
@@ -277,7 +277,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> list[T]:
         how = op, prescale_factor, postscale_factor
-        return self._compressed(Reducescatter, _listed(tensors), compression, name, process_set, how)
+        return self._compressed(Reducescatter, as_list(tensors), compression, name, process_set, how)
 
     def grouped_reducescatter_async(
         self,
@@ -289,7 +289,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         how = op, prescale_factor, postscale_factor
-        return self._start(Reducescatter, _listed(tensors), name, process_set, how, list)
+        return self._start(Reducescatter, as_list(tensors), name, process_set, how, list)
 
     def send(self, tensor: T, dest: int, name: str | None = None) -> None:
         """Return once rank `dest` has called recv(). Unnamed messages arrive in order."""
@@ -365,7 +365,7 @@ class Collectives(Generic[T]):
             raise
 
 
-def _op(op: int | None, average: bool | None) -> int:
+def resolve_op(op: int | None, average: bool | None) -> int:
     if average is None:
         return _AVERAGE if op is None else op
     if op is not None:
@@ -374,7 +374,7 @@ def _op(op: int | None, average: bool | None) -> int:
     return _AVERAGE if average else ReduceOp.Sum
 
 
-def _listed(tensors: Iterable[T]) -> list[T]:
+def as_list(tensors: Iterable[T]) -> list[T]:
     if hasattr(tensors, "shape"):
         raise TypeError("A grouped collective takes a list of tensors, not one tensor. Pass [tensor].")
     return list(tensors)

@@ -59,6 +59,6 @@ def synchronize(handle: int) -> Any:
 
 
 def _check_unknown(handle: object) -> None:
-    """Horovod ignores a number that is no handle. One that was converted from a handle has lost its request."""
+    """Horovod ignores a number that is no handle. One that was made from a handle has lost its request."""
     if not isinstance(handle, int) or 0 < handle < next(_numbers):
         raise TypeError(f"Pass the very object that one of the _async functions returned, not {handle!r}.")

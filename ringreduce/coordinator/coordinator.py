@@ -96,6 +96,10 @@ class Coordinator:
         if request.flight is not None:
             request.flight.arrive()
 
+    def is_driven_by_this_thread(self) -> bool:
+        """True only in a signal handler that has interrupted a round."""
+        return self._driver == threading.get_ident()
+
     def release_name(self, request: Request) -> None:
         if request.name is not None and self._in_flight.get(request.name, False) is request.site:
             del self._in_flight[request.name]
@@ -168,7 +172,7 @@ class Coordinator:
 
     def _sleep_until_done(self, request: Request) -> None:
         ident = threading.get_ident()
-        if self._driver == ident:
+        if self.is_driven_by_this_thread():
             raise RingreduceError(
                 f"{request.label} on rank {self.group.job_rank} was called from a signal handler that "
                 "interrupted another collective. Set a flag in the handler, and act on it in the main loop."

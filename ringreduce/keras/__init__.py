@@ -2,6 +2,7 @@
 
 from ringreduce.common import *  # noqa: F403
 from ringreduce.keras import callbacks as callbacks
+from ringreduce.keras import elastic as elastic
 from ringreduce.keras import fit as _fit  # noqa: F401  It hooks itself into Keras.
 from ringreduce.keras.compression import Compression as Compression
 from ringreduce.keras.functions import DistributedOptimizer as DistributedOptimizer

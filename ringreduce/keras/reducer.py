@@ -141,7 +141,9 @@ class Reducer:
     def _buckets(self, places: list[int], variables: Sequence[Any]) -> Iterator[list[int]]:
         limit = self.backend.bucket_bytes or math.inf
         if runtime.is_initialized():
-            limit = runtime.current_job().settings.bucket_bytes or limit
+            job = runtime.current_job()
+            # On one host nothing overlaps, and each bucket is another wait for the slowest rank.
+            limit = job.settings.bucket_bytes or (limit if len(job.topology.hosts) > 1 else 8 * limit)
         bucket: list[int] = []
         size = 0
         for index in places:

@@ -1,6 +1,7 @@
 """TensorFlow: `import ringreduce.tensorflow as hvd`."""
 
 from ringreduce.common import *  # noqa: F403
+from ringreduce.tensorflow import elastic as elastic
 from ringreduce.tensorflow.compression import Compression as Compression
 from ringreduce.tensorflow.functions import BroadcastGlobalVariablesHook as BroadcastGlobalVariablesHook
 from ringreduce.tensorflow.functions import allgather_object as allgather_object  # type: ignore[assignment]

@@ -50,7 +50,7 @@ def serve(call: Call) -> None:
 
 def _start(call: Call, spec: Spec, buffers: Buffers) -> None:
     coordinator = process_set_of(spec.process_set).coordinator()
-    if coordinator._driver == threading.get_ident():  # Once submitted, it could neither end nor be dropped.
+    if coordinator.is_driven_by_this_thread():  # Once submitted, it could neither end nor be dropped.
         raise RingreduceError(
             f"{spec.kind} on rank {coordinator.group.job_rank} was called from a signal handler during "
             "another collective. Let the handler set a flag for the main loop."

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ringreduce.collectives.api import _listed, _op
+from ringreduce.collectives.api import as_list, resolve_op
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.common import *  # noqa: F403
@@ -34,7 +34,9 @@ def allreduce(
 ) -> Any:
     """postscale_factor * op(prescale_factor * tensor) over the ranks. The default op is Average."""
     peers = Peers(number_of(process_set), name, ignore_name_scope)
-    return _allreduce(peers, [tensor], compression, _op(op, average), prescale_factor, postscale_factor)[0]
+    return _allreduce(
+        peers, [tensor], compression, resolve_op(op, average), prescale_factor, postscale_factor
+    )[0]
 
 
 @as_written
@@ -53,7 +55,7 @@ def grouped_allreduce(
 ) -> list[Any]:
     peers = Peers(number_of(process_set), name, ignore_name_scope)
     return _allreduce(
-        peers, _listed(tensors), compression, _op(op, average), prescale_factor, postscale_factor
+        peers, as_list(tensors), compression, resolve_op(op, average), prescale_factor, postscale_factor
     )
 
 
@@ -72,7 +74,7 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = everyone,
 ) -> list[Any]:
-    return Peers(number_of(process_set), name, ignore_name_scope).allgather(_listed(tensors))
+    return Peers(number_of(process_set), name, ignore_name_scope).allgather(as_list(tensors))
 
 
 @as_written
@@ -92,7 +94,7 @@ def broadcast_(
     variables: Iterable[Any], root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
 ) -> list[Any]:
     """Give a list of variables the root's values, and return those."""
-    variables = list(map(TENSORFLOW.unwrap, _listed(variables)))
+    variables = list(map(TENSORFLOW.unwrap, as_list(variables)))
     values = Peers(number_of(process_set), name).broadcast(variables, root_rank)
     return [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
 
@@ -138,7 +140,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     peers = Peers(number_of(process_set))
-    return _reducescatter(peers, _listed(tensors), compression, op, prescale_factor, postscale_factor)
+    return _reducescatter(peers, as_list(tensors), compression, op, prescale_factor, postscale_factor)
 
 
 @as_written  # type: ignore[no-redef]

@@ -42,3 +42,6 @@ def DistributedOptimizer(
     return ringreduce.keras.PartialDistributedOptimizer(
         optimizer, name, "", "", *how, *passes, groups, process_set, None, scale_local_gradients
     )
+
+
+from ringreduce.tensorflow.keras import elastic as elastic
