@@ -82,9 +82,7 @@ def _rank(trace: str) -> None:
             missed |= share >= limit
             if hvd.rank() == 0:
                 verdict = "met" if share < limit else "MISSED"
-                print(
-                    f"{name}  {share:6.2%} of a {off * 1e3:.0f} ms step  (target: under {limit:.0%}, {verdict})"
-                )
+                print(f"{name}  {share:6.2%} of a {off * 1e3:.0f} ms step  (under {limit:.0%}: {verdict})")
     sys.exit(missed and hvd.rank() == 0)
 
 

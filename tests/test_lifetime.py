@@ -131,8 +131,8 @@ ringreduce.init()
 
 def test_shared_memory_has_no_name_and_is_small():
     source = """
-        mappings = [line.split() for line in open("/proc/self/maps") if "ringreduce" in line and " rw-s " in line]
-        ((span, *_, name, state),) = mappings
+        shared = [line for line in open("/proc/self/maps") if " rw-s " in line]
+        ((span, *_, name, state),) = [line.split() for line in shared if "ringreduce" in line]
         start, end = (int(address, 16) for address in span.split("-"))
         assert (name, state) == ("/memfd:ringreduce", "(deleted)") and end - start < 8 << 20
         hvd.barrier()

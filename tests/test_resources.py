@@ -49,15 +49,16 @@ def test_memory_is_flat_over_100_000_unique_names():
     assert max(figures(run_script(2, source, timeout=200), "growth")) < 1 << 20
 
 
-@both_transports
-def test_extra_memory_does_not_grow_with_the_model(env):
+@pytest.mark.parametrize(("env", "passes"), [({}, 1), ({}, 2), ({"RINGREDUCE_TRANSPORT": "ring"}, 1)])
+def test_extra_memory_does_not_grow_with_the_model(env, passes):
     source = """
         import resource, torch, ringreduce.torch
 
         def peak_after_training(parameters, optimizer):
             for _ in range(3):
                 optimizer.zero_grad()
-                sum(each.sum() for each in parameters).backward()
+                for _ in range(int(os.environ["PASSES"])):
+                    sum(each.sum() for each in parameters).backward()
                 optimizer.step()
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
@@ -65,11 +66,13 @@ def test_extra_memory_does_not_grow_with_the_model(env):
         optimizer = torch.optim.SGD(parameters)
         alone = peak_after_training(parameters, optimizer)
         ringreduce.torch.broadcast_parameters(parameters, 0)
-        print("extra", peak_after_training(parameters, ringreduce.torch.DistributedOptimizer(optimizer)) - alone)
+        optimizer = ringreduce.torch.DistributedOptimizer(optimizer)
+        print("extra", peak_after_training(parameters, optimizer) - alone)
         """
     # A fixed threshold keeps malloc's own hoarding out of the figure. The gradients are 400 MiB.
-    job = run_script(2, source, env={**env, "MALLOC_MMAP_THRESHOLD_": "65536"})
-    assert max(figures(job, "extra")) < 16 << 20
+    job = run_script(2, source, env={**env, "MALLOC_MMAP_THRESHOLD_": "65536", "PASSES": str(passes)})
+    # A second pass may have three buckets of 16 MiB in flight while it fills a fourth.
+    assert max(figures(job, "extra")) < (16 if passes == 1 else 80) << 20
 
 
 @both_transports

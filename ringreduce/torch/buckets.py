@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -36,10 +37,14 @@ class Bucket:
         for gradient in gradients:
             gradient.bucket = self
 
-    def launch(self, gradients: list[Gradient], coordinator: Coordinator, wake: bool) -> None:
-        """Start to reduce the `in_flight` tensors of some of its gradients, or of all."""
+    def launch(
+        self, gradients: list[Gradient], tensors: list[torch.Tensor], coordinator: Coordinator, wake: bool
+    ) -> None:
+        """Start to reduce these tensors, for some of its gradients or for all."""
         self.launched = True
-        self._members = gradients
+        self._leaving, self._tensors = gradients, tensors
+        for gradient, tensor in zip(gradients, tensors, strict=True):
+            gradient.in_flight = tensor
         self._policy = gradients[0].policy
         self._send(self._policy.compression, coordinator, wake)
 
@@ -47,6 +52,11 @@ class Bucket:
     def can_land_for_free(self) -> bool:
         """On a GPU it never can: the stream would wait."""
         return self.request.done and self.request.flight is None
+
+    def is_done_within(self, seconds: float) -> bool:
+        done = threading.Event()
+        self.request.when_done(done.set)
+        return done.wait(seconds)
 
     def land(self, coordinator: Coordinator) -> list[Gradient] | None:
         """Wait, and return the gradients whose `in_flight` now holds the result; None if they left again."""
@@ -59,16 +69,14 @@ class Bucket:
                 return None
             for tensor, packed, ctx in self._compressed:
                 TENSORS.assign(tensor, compression.decompress(packed, ctx))
-        del self.request, self._compressed
-        return self._members
+        del self.request, self._compressed, self._tensors
+        return self._leaving
 
     def _send(self, compression: Any, coordinator: Coordinator, wake: bool) -> None:
-        gradients = self._members
-        tensors: list[Any] = [gradient.in_flight for gradient in gradients]
+        tensors = self._tensors
         if self._orders:
-            orders = map(self._orders.get, gradients)
+            orders = map(self._orders.get, self._leaving)
             tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
-        policy = self._policy
         self._compressed = []
         if compression is not Compressor:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
@@ -81,7 +89,7 @@ class Bucket:
         facts = [policy.op, policy.predivide, *map(_FACTS, tensors)]
         if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
             return RepeatedAllreduce(self._last[1], tensors, addresses)
-        purpose = self._purpose if whole else self._describe(self._members)
+        purpose = self._purpose if whole else self._describe(self._leaving)
         how = policy.op, 1 / policy.predivide, policy.predivide
         request = Allreduce(TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose)
         if whole and request.flight is None and not any(map(torch.is_complex, tensors)):
@@ -110,7 +118,7 @@ def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int, overlap_on_
     return [Bucket(each, always or not each[0].parameter().is_cpu) for each in (*full, *filling.values())]
 
 
-def _memory_order(parameter: torch.Tensor) -> Sequence[int]:
+def _memory_order(parameter: torch.Tensor) -> tuple[int, ...]:
     """The permutation that spares a channels_last gradient its copy; empty if none is needed."""
     if parameter.is_contiguous():
         return ()

@@ -7,6 +7,7 @@ added back, so each contribution counts once under any op, whichever ranks take 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ class Policy:
     no_sync: bool = False
     passes: int = 0  # Since the last reduction.
     due: bool | None = None  # Whether to reduce now. None between backward passes.
-    partners: set[Policy] = field(default_factory=set)  # Older ones that share parameters with it.
+    partners: set[Policy] = field(default_factory=set)  # Those that share parameters with it.
     accumulated: bool = False  # In the current backward pass.
     cleared_at: int = 0  # How many rounds had run at the last step() or zero_grad().
     stepped_after: int = 0  # The same for step() alone.
@@ -102,22 +103,6 @@ class Gradient:
             self.users_own = weakref.ref(grad)
         return own
 
-    def accept(self, reduced: Any, round_number: int, more_has_come: bool) -> None:
-        self.in_flight, self.reduced_at = None, round_number
-        if self.set_aside is None and self.parameter().grad is reduced:  # As a rule.
-            self._seen, self._seen_version = weakref.ref(reduced), -1
-            return
-        self.keep(reduced)
-        if not more_has_come:
-            self.restore()
-
-    def is_still_reduced(self, grad: torch.Tensor, policy: Policy) -> bool:
-        """The usual case at a step. Whatever changes it from here on is the user's own."""
-        if self.reduced_at > policy.cleared_at and self._seen() is grad:
-            self._seen_version = internals.version(grad)
-            return True
-        return False
-
     def after_step(self, grad: torch.Tensor) -> None:
         """Clipped or not, it is now the same on every rank."""
         if self._seen() is grad and self.users_own() is not grad:
@@ -145,6 +130,36 @@ class Gradient:
             self.parameter().grad = self.set_aside
             self.remember(self.set_aside)
             self.set_aside = None
+
+
+# These two run for every gradient on every step, where a call each would show.
+
+
+def accept(gradients: Iterable[Gradient], round_number: int, local: Container[Gradient]) -> None:
+    """Their `in_flight` is now reduced. Those that are `local` have had another contribution since."""
+    for gradient in gradients:
+        reduced, gradient.in_flight, gradient.reduced_at = gradient.in_flight, None, round_number
+        if gradient.set_aside is None and gradient.parameter().grad is reduced:  # As a rule.
+            gradient._seen, gradient._seen_version = weakref.ref(reduced), -1
+        else:
+            gradient.keep(reduced)
+            if gradient not in local:
+                gradient.restore()
+
+
+def in_doubt(policy: Policy) -> list[tuple[Any, Gradient]]:
+    """At a step, the parameters whose gradient is not simply the one that was last reduced for them."""
+    doubtful, cleared_at = [], policy.cleared_at
+    for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
+        if (grad := parameter.grad) is None:
+            continue
+        if gradient.reduced_at > cleared_at and gradient._seen() is grad:
+            gradient._seen_version = internals.version(
+                grad
+            )  # What changes it from here on is the user's own.
+        else:
+            doubtful.append((parameter, gradient))
+    return doubtful
 
 
 def _checksum(grad: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,9 @@ class Hooks:
                 gradient = self._gradients[parameter] = Gradient(parameter, policy)
             if not gradient.owners:
                 self._attach(gradient, parameter)
-            policy.partners.update(gradient.owners)
+            for owner in gradient.owners:
+                policy.partners.add(owner)
+                owner.partners.add(policy)
             gradient.owners.append(policy)
             gradient.policy = policy
             policy.gradients.append(gradient)

@@ -19,12 +19,13 @@ at_end_of_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
 
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _storage_users = torch._C._storage_Use_Count
 
 
 def storage_users(tensors: Iterable[torch.Tensor]) -> list[int]:
     """For each, how many tensors use its storage. A storage object in Python counts as one too."""
-    return list(map(_storage_users, map(torch._C._storage_address, tensors)))
+    return list(map(_storage_users, map(_storage_of, tensors)))
 
 
 # Goes up with each change in place.

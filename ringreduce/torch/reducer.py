@@ -23,7 +23,7 @@ from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.errors import MismatchError
 from ringreduce.torch import buckets, internals, roll_call
 from ringreduce.torch.buckets import Bucket
-from ringreduce.torch.gradient import Gradient, Policy
+from ringreduce.torch.gradient import Gradient, Policy, accept
 from ringreduce.torch.roll_call import Answer, Roll
 from ringreduce.torch.sparse import reduce_gradient
 
@@ -31,6 +31,8 @@ DENSE = 100  # As a layout: above any sparse_dim(), so that it wins where the ra
 
 # Each gradient has a random number, and their sum stands for a set of them.
 _TOKEN, _TOKEN_BITS = attrgetter("token"), 40
+
+_MOST_DOUBLED_BUCKETS, _HOLD_BACK_SECONDS = 2, 1.0
 
 
 class Call(NamedTuple):
@@ -56,6 +58,7 @@ class Reducer:
         self._buckets: list[Bucket] = []
         self._in_flight: deque[Bucket] = deque()
         self._sent: list[Gradient] = []  # In this round.
+        self._ranks_were_alike = False  # In the gradients that they offered in the last round.
         self._launching = threading.Lock()  # Autograd has a thread for each device.
 
     def enrol(self, gradient: Gradient) -> None:
@@ -88,6 +91,7 @@ class Reducer:
         if bucket.gradients[0].bucket is bucket and bucket is not self._buckets[-1]:
             with self._launching:
                 self._launch_if_complete(bucket, wake=True)
+                self._hold_back()
                 while self._in_flight and self._in_flight[0].can_land_for_free:
                     self._land()
 
@@ -113,7 +117,8 @@ class Reducer:
         roll = roll_call.hear(call.request, self.coordinator)
         roll.check_parameters(rank, self._known)
         if roll.most.offer:
-            agreed = roll.most.offer == roll.least.offer and not roll.most.unplanned
+            self._ranks_were_alike = roll.most.offer == roll.least.offer
+            agreed = self._ranks_were_alike and not roll.most.unplanned
             dense, sparse = (call.offered, {}) if agreed else self._census(call.offered)
             self._finish_round(dense, sparse, call.own, roll)
         if roll.most.again:
@@ -133,6 +138,16 @@ class Reducer:
         self.drops += bool(local)
         for gradient in local:
             del self.local[gradient]
+
+    def _hold_back(self) -> None:
+        """A pass that adds to reduced gradients has both in memory, so it must not run far ahead.
+
+        A rank that uses other parameters sends its buckets only at the end, so the wait has a limit.
+        """
+        if self._ranks_were_alike and len(self._in_flight) > _MOST_DOUBLED_BUCKETS:
+            oldest = self._in_flight[0]
+            if oldest.gradients[0].set_aside is not None and oldest.request.flight is None:
+                self._ranks_were_alike = oldest.is_done_within(_HOLD_BACK_SECONDS)
 
     def _offer(self, own: Answer) -> tuple[list[Gradient], Answer]:
         """The gradients that can still go in this round, and what the others must know of them."""
@@ -182,8 +197,10 @@ class Reducer:
                 self._land()
             for gradient, dims in sparse.items():
                 own_rows, parameter = self._take(gradient), gradient.parameter()
-                reduced = reduce_gradient(own_rows, parameter, dims, gradient.policy.op, self.coordinator)
-                gradient.accept(reduced, self.rounds + 1, more_has_come=False)
+                gradient.in_flight = reduce_gradient(
+                    own_rows, parameter, dims, gradient.policy.op, self.coordinator
+                )
+            accept(sparse, self.rounds + 1, self.local)
         finally:
             self.rounds += 1
             if own.late if own.in_backward else own.in_step and not roll.least.in_step:
@@ -198,14 +215,14 @@ class Reducer:
             self.may_reduce_twice = roll.everyone_answered
 
     def _launch_if_complete(self, bucket: Bucket, wake: bool) -> None:
-        """The usual case, which needs no word from the other ranks. It runs for every gradient, so it is terse."""
+        """The usual case, which needs no word from the other ranks."""
         local, members = self.local, bucket.gradients
         if bucket.launched or not local.keys() >= bucket.members or not members[0].policy.due:
             return
         tensors = [gradient.parameter().grad for gradient in members]
         if [tensor for tensor in tensors if tensor is None or tensor.is_sparse]:
             return
-        if len(local) == len(members):
+        if not wake and len(local) == len(members):  # No hook can be adding to it now.
             local.clear()
         for gradient in members if local else ():
             del local[gradient]
@@ -227,9 +244,7 @@ class Reducer:
         for index in range(len(users)) if max(users) > 1 else ():
             if users[index] > 1 and members[index].users_own() is not tensors[index]:
                 members[index].parameter().grad = tensors[index] = tensors[index].clone()
-        for gradient, tensor in zip(members, tensors, strict=True):
-            gradient.in_flight = tensor
-        bucket.launch(members, self.coordinator, wake)
+        bucket.launch(members, tensors, self.coordinator, wake)
         self._in_flight.append(bucket)
         self._sent += members
 
@@ -251,9 +266,8 @@ class Reducer:
         landed = bucket.land(self.coordinator)
         if landed is None:
             self._in_flight.appendleft(bucket)
-        number, local = self.rounds + 1, self.local
-        for gradient in landed or ():
-            gradient.accept(gradient.in_flight, number, gradient in local)
+        else:
+            accept(landed, self.rounds + 1, self.local)
 
 
 def layout_of(grad: torch.Tensor | None) -> int:

@@ -11,7 +11,7 @@ from ringreduce._native import Buffer
 from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.torch import roll_call
-from ringreduce.torch.gradient import Gradient, Policy
+from ringreduce.torch.gradient import Policy, in_doubt
 from ringreduce.torch.reducer import DENSE, Reducer, layout_of
 from ringreduce.torch.roll_call import Answer
 from ringreduce.torch.sparse import reduce_gradient
@@ -22,6 +22,7 @@ def synchronize(
     reducer: Reducer, policy: Policy, stepping: bool, trust_user: bool, scaler_looked: bool
 ) -> None:
     """Reduce what is left, and answer the other ranks' rounds until they are here too."""
+    _check_same_op(policy, reducer)
     if stepping and reducer.local:
         local = [each for each in policy.gradients if each in reducer.local]
         reducer.tampered |= any(scaler_looked or each.tampered_with(by_values=True) for each in local)
@@ -98,17 +99,10 @@ def copy_gradients(reducer: Reducer, policy: Policy, donating: bool) -> None:
 def _gather_assigned(reducer: Reducer, policy: Policy, may_reduce_twice: bool) -> None:
     """Gradients that the user has set, and no backward pass, are this rank's own."""
     assigned: list[Any] = []
-    for parameter, gradient in zip(policy.parameters, policy.gradients, strict=True):
-        grad = parameter.grad
-        if grad is None:
-            continue
-        if gradient.policy is not policy:
-            _check_same_op(gradient, policy, reducer)
-        if gradient.is_still_reduced(grad, policy) or gradient in reducer.local:
-            continue
-        if gradient.set_by_user(grad, policy, may_reduce_twice):
+    for parameter, gradient in in_doubt(policy):
+        if gradient not in reducer.local and gradient.set_by_user(parameter.grad, policy, may_reduce_twice):
             reducer.local[gradient] = None
-            assigned += [] if grad.is_sparse else [parameter]
+            assigned += [] if parameter.grad.is_sparse else [parameter]
     if not assigned:
         return
     # autograd.grad() may return one tensor twice, or an expanded one. Views of a flat buffer must stay.
@@ -119,10 +113,11 @@ def _gather_assigned(reducer: Reducer, policy: Policy, may_reduce_twice: bool) -
             parameter.grad = parameter.grad.clone()
 
 
-def _check_same_op(gradient: Gradient, policy: Policy, reducer: Reducer) -> None:
-    if gradient.policy.op != policy.op:
-        ops = " and ".join(ReduceOp(each.op).name for each in (policy, gradient.policy))
-        raise ValueError(
-            f"step() on rank {reducer.coordinator.group.job_rank}: {gradient.name} belongs to optimizers "
-            f"with op={ops}, but has one gradient. Give them the same op, or delete the one not in use."
-        )
+def _check_same_op(policy: Policy, reducer: Reducer) -> None:
+    for gradient in policy.gradients if policy.partners else ():
+        if gradient.policy.op != policy.op and gradient.parameter().grad is not None:
+            ops = " and ".join(ReduceOp(each.op).name for each in (policy, gradient.policy))
+            raise ValueError(
+                f"step() on rank {reducer.coordinator.group.job_rank}: {gradient.name} belongs to optimizers "
+                f"with op={ops}, but has one gradient. Give them the same op, or delete the one not in use."
+            )
