@@ -1,4 +1,4 @@
-"""Shared memory inside each host and the ring between hosts, so that no byte crosses a link twice."""
+"""Shared memory inside each host and the ring between hosts, so that each host sends as little as it can."""
 
 from __future__ import annotations
 
