@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
@@ -12,7 +14,7 @@ from types import TracebackType
 from ringreduce._native import exit_after
 from ringreduce.errors import PeerLeftError
 from ringreduce.transports.wire import mpi_library
-from ringreduce.watchdog import member
+from ringreduce.watchdog import member, uncaught
 from ringreduce.watchdog.plan import AFTERMATH_SECONDS
 
 # After an uncaught exception, exit handlers get this long, and other threads cannot hold the job up.
@@ -42,12 +44,22 @@ def install(stop: Callable[[bool], None], uses_mpi: bool) -> None:
     _has_peers = COMM_WORLD.Get_size() > 1
     if _has_peers:
         sys.excepthook = _ending_the_job(sys.excepthook)
+        # Unlike atexit's handlers, it runs before Python waits for the other threads.
+        with contextlib.suppress(RuntimeError):  # The script has ended already.
+            threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
 
 
 def forbid_success() -> None:
     """Peers are stuck in a transfer with this rank, so its exit must end the job."""
     if _has_peers:
         _abort_at_exit()
+
+
+def _at_script_end() -> None:
+    if os.getpid() == _owner:
+        member.note_script_end()
+        if not _failed and (error := uncaught.of_script()):  # A later excepthook has replaced ours.
+            _fail(error, report=lambda: None)
 
 
 def _at_exit(stop: Callable[[bool], None]) -> None:
@@ -73,21 +85,35 @@ ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None]
 
 def _ending_the_job(report: ExceptHook) -> ExceptHook:
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        global _failed
-        if os.getpid() != _owner or hasattr(sys, "ps1"):  # A prompt goes on after an exception.
+        if os.getpid() == _owner:
+            _fail(error, lambda: report(kind, error, traceback))
+        else:
             report(kind, error, traceback)
-            return
-        _failed = True
-        watched = member.note_exception(error)
-        if isinstance(error, PeerLeftError):
-            sys.stdout.flush()
+
+    return hook
+
+
+def _fail(error: BaseException, report: Callable[[], object]) -> None:
+    global _failed
+    if hasattr(sys, "ps1"):  # A prompt goes on after an exception.
+        report()
+        return
+    _failed = True
+    watched = member.note_exception(error)
+    try:
+        if isinstance(error, PeerLeftError) or member.blame(error) is not None:
+            _flush()
             time.sleep(_DEFERENCE_SECONDS + watched * AFTERMATH_SECONDS)
-        report(kind, error, traceback)
-        sys.stdout.flush()
+        report()
+    finally:
+        _flush()
         if watched:
             member.await_inquest()
         if not _finalizing_is_ours():  # mpi4py would wait for the other ranks.
             _abort_at_exit()
         exit_after(_GRACE_SECONDS, 1)
 
-    return hook
+
+def _flush() -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, broken or closed.
+        sys.stdout.flush()

@@ -33,9 +33,10 @@ class Activity:
         self.coordinators: Sequence[Coordinator] = ()
         self.generation = 0  # How often this rank has called shutdown().
         self.starting: Request | None = None  # Stands for an init() after shutdown().
+        self.script_ended = False  # Only other threads and exit handlers are left.
         self._size = size
         self._stranded: list[Wait] = []  # These two are kept from before shutdown().
-        self._departed: int | None = None
+        self._departed: set[int] = set()
         self._ages: WeakKeyDictionary[Request, float] = WeakKeyDictionary()  # Weak: requests hold tensors.
         self._progress = 0
         self._waits: list[Wait] = []
@@ -43,7 +44,7 @@ class Activity:
         self._episode = 0  # Goes up whenever the two above change.
 
     def enter(self, coordinators: Sequence[Coordinator]) -> None:
-        self.coordinators, self._stranded, self._departed = coordinators, [], None
+        self.coordinators, self._stranded, self._departed = coordinators, [], set()
 
     def leave(self) -> None:
         self._stranded, self._departed = self._cut_short(), self.departed()
@@ -94,13 +95,14 @@ class Activity:
             "groups": groups,
             "waits": doing + self._start_wait(),
             "stranded": self._cut_short() or self._stranded,
+            "script_ended": self.script_ended,
             "stuck_episode": self._episode if self._stuck and unchanged else None,
             "stack": stacks.of_threads(_threads_that_count()) if question["stacks"] else [],
         }
 
-    def departed(self) -> int | None:
-        """The rank whose leaving has made an operation fail."""
-        return next((each.stranded[0] for each in self.coordinators if each.stranded), self._departed)
+    def departed(self) -> set[int]:
+        """The ranks whose leaving has made an operation fail."""
+        return self._departed | {each.stranded[0] for each in list(self.coordinators) if each.stranded}
 
     def _cut_short(self) -> list[Wait]:
         stranded = [(each, each.stranded) for each in list(self.coordinators)]

@@ -16,7 +16,6 @@ import signal
 import socket
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,7 @@ from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
 from ringreduce.settings import Settings
 from ringreduce.transports.topology import Place
+from ringreduce.watchdog import uncaught
 from ringreduce.watchdog.activity import Activity
 from ringreduce.watchdog.plan import VERDICT_VARIABLE, Message, Timing, encode
 from ringreduce.watchdog.start import Introduction, or_go_without, start_wardens
@@ -101,22 +101,26 @@ def note_shutdown() -> None:
         _member.say({"kind": "left", "generation": _member.activity.generation})
 
 
+def note_script_end() -> None:
+    if _member:
+        _member.activity.script_ended = True
+
+
 def note_exit() -> None:
     if _member:
         _member.say({"kind": "exiting"})
 
 
+def blame(error: BaseException) -> int | None:
+    """The rank whose leaving is the cause, unless the words come from another job, such as a child's."""
+    named = uncaught.departed_rank(error)
+    return named if not _member or named in _member.activity.departed() else None
+
+
 def note_exception(error: BaseException) -> bool:
     """The rank is about to end for it. Returns whether a warden has been told."""
-    if not _member:
-        return False
-    frames = traceback.extract_tb(error.__traceback__)
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    where = f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    departed = _member.activity.departed()
-    # By its words, because a framework may have turned the PeerLeftError into an error of its own.
-    blames = departed if f"because rank {departed} has exited" in summary else None
-    return _member.say({"kind": "raised", "summary": summary[:2000], "where": where, "blames": blames})
+    words = {"summary": uncaught.summary(error), "where": uncaught.place(error), "blames": blame(error)}
+    return _member is not None and _member.say({"kind": "raised", **words})
 
 
 def await_inquest() -> None:

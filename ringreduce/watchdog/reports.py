@@ -75,7 +75,8 @@ def stall(
     else:
         outlook = f"The job goes on, and ends if the wait reaches {limit:g} s ({flag})."
     rows = _wait_rows(survey, waiting, with_missing=True)
-    return _report([cause, *rows, *_states(survey, sorted(culprits), now), outlook])
+    states = _states(survey, sorted(culprits), now)
+    return _report([cause, *rows, *states, *_hints(survey, waiting, culprits), outlook])
 
 
 def overview(survey: Survey, now: float) -> str:
@@ -102,6 +103,15 @@ def _is_the_network(survey: Survey, waiting: Sequence[int], culprits: Collection
         return True
     all_wait = all(survey.answers.get(rank, {}).get("waits") for rank in culprits)
     return all_wait and not all(map(survey.is_at_rest, waits))
+
+
+def _hints(survey: Survey, waiting: Sequence[int], culprits: Collection[int]) -> list[str]:
+    answers = [survey.answers.get(rank, {}) for rank in culprits]
+    if any(answer.get("script_ended") and not answer["waits"] for answer in answers):
+        return ["Python waits for those even after sys.exit(). Stop them first, or use daemon threads."]
+    if all(answer.get("waits") for answer in answers) and not _is_the_network(survey, waiting, culprits):
+        return ["They wait for each other: a deadlock, unless another thread submits what is missing."]
+    return []
 
 
 def _report(lines: Sequence[str]) -> str:
@@ -139,7 +149,7 @@ def _who(survey: Survey, ranks: Collection[int]) -> str:
 def _fate(record: Record) -> str:
     if record.raised:
         summary, _, where = record.raised.rpartition("\n")
-        return f"raised an exception at {where}: {summary}"
+        return f"raised an exception at {where}: {summary}".replace("\n", "\n    ")
     if record.code is not None and record.code < 0:
         name = next((each.name for each in signal.Signals if each == -record.code), f"signal {-record.code}")
         return f"died of {name}."
@@ -187,6 +197,8 @@ def _states(survey: Survey, ranks: Iterable[int], now: float) -> list[str]:
             heading = "alive, but gave no answer"
         elif answer.get("holds_gil"):
             heading = "in a call that holds the GIL"
+        elif answer.get("script_ended") and not waits:
+            heading = "its script has ended, but a non-daemon thread or an exit handler has not"
         else:
             heading = f"waiting in {waits}" if waits else "running"
         return "\n  ".join([heading, *answer.get("stack", ())])

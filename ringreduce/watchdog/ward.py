@@ -22,6 +22,7 @@ class Ward:
         self._tell_judge = tell
         self.verdict_file: str | None = None
         self.gone = False
+        self.raised = False
         self.doomed = False  # It has failed for another rank's sake, and has nothing left to save.
         self._exiting = False
         self._talk: Line | None = None
@@ -39,7 +40,7 @@ class Ward:
             elif message["kind"] == "exiting":
                 self._exiting = True
             elif message["kind"] == "raised":
-                self.doomed = message["blames"] is not None
+                self.raised, self.doomed = True, message["blames"] is not None
             elif message["kind"] == "answer" and message["question"] == self._question:
                 self._question = None
             self._tell(message)

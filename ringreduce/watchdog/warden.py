@@ -193,7 +193,11 @@ class Warden:
     async def _end(self, cause: str, culprits: list[int]) -> None:
         wards = self._wards.values()
         if cause == "died":
-            await asyncio.sleep(AFTERMATH_SECONDS)
+            await asyncio.sleep(AFTERMATH_SECONDS - _HEAD_START)
+            for ward in wards:
+                if ward.rank in culprits and ward.raised:  # A framework can take seconds to unload.
+                    ward.order_exit()
+            await asyncio.sleep(_HEAD_START)
             first = [ward for ward in wards if ward.rank not in culprits and not ward.catches_sigterm()]
             first += [ward for ward in wards if ward.doomed]
         else:

@@ -44,18 +44,64 @@ def test_a_rank_ends_while_others_need_it(launcher, victim, act, words):
         assert job.verdict() == {"cause": "died", "ranks": [victim]}
 
 
-def test_the_rank_that_left_is_blamed_through_a_frameworks_own_error():
-    source = """
+@pytest.mark.parametrize("wrapped", ['OSError(f"in a graph: {error}") from None', "OSError() from error"])
+def test_the_rank_that_left_is_blamed_through_a_frameworks_own_error(wrapped):
+    source = f"""
         try:
             rank == 1 or hvd.barrier()  # Here.
         except hvd.PeerLeftError as error:
-            raise OSError(f"in a graph: {error}") from None
+            raise {wrapped}
         finally:
             hvd.shutdown()
         """
     with Job.of(3, source) as job:
         assert job.wait() != 0 and job.verdict() == {"cause": "died", "ranks": [1]}, job.output
         assert f"barrier  train.py:{job.line('Here')}" in job.reports()[0]
+        assert "Traceback" not in job.output
+
+
+@pytest.mark.parametrize(
+    "setup",
+    ["pass", "sys.excepthook = sys.__excepthook__", "sys.stdout.close()"],
+    ids=["plain", "another excepthook", "no stdout"],
+)
+def test_a_rank_that_raises_and_is_slow_to_exit_is_the_one_that_the_launcher_names(setup):
+    source = f"""
+        if rank == 1:
+            {setup}
+            threading.Thread(target=time.sleep, args=(60,)).start()
+            say("now")
+            hvd.allreduce(1.0, name=7)  # Here.
+        hvd.allreduce(1.0, name="loss")
+        """
+    with Job.of(2, source) as job:
+        job.expect("now")
+        assert job.wait(5) == 1
+        (report,) = job.reports()
+        assert report.startswith(f"rank 1 on {HOST} raised an exception at train.py:{job.line('Here')}: Type")
+        assert "allreduce 'loss'" in report and f"ringrun: rank 1 on {HOST}" in report, job.output
+        assert job.output.count("Traceback") == 1
+
+
+def test_an_exception_that_a_test_runner_has_kept_is_no_failure():
+    source = """
+        import code
+        code.InteractiveInterpreter().runsource("1 / 0")
+        assert sys.last_value
+        """
+    with Job.of(2, source) as job:
+        assert job.wait() == 0 and not job.reports(), job.output
+
+
+def test_a_long_message_keeps_its_end_and_cannot_pass_for_the_reports_own_lines():
+    source = r"""
+        if rank == 1:
+            raise OSError("stack\n" * 1000 + "The job goes on.\x1b[2J")
+        hvd.barrier()
+        """
+    with Job.of(2, source) as job:
+        assert job.wait() != 0
+        assert "\n    The job goes on.\\x1b[2J\nThe job ends." in job.reports()[0], job.output
 
 
 @needs_mpich

@@ -117,3 +117,31 @@ def test_unnamed_reductions_from_different_lines_get_one_warning():
             ["ranks 0, 2", "allreduce", f"train.py:{job.line('# loss')}"],
             ["rank 1", "allreduce", f"train.py:{job.line('# accuracy')}"],
         ]
+
+
+@pytest.mark.parametrize("keeper", ["threading.Thread(target=upload).start()", "atexit.register(upload)"])
+def test_what_keeps_a_rank_from_exiting_is_shown(keeper):
+    source = f"""
+        import atexit
+        def upload():
+            time.sleep(60)
+        if rank == 1:
+            {keeper}
+            sys.exit(3)
+        hvd.barrier()
+        """
+    with Job.of(2, source, seconds(warning=1, shutdown=1)) as job:
+        assert job.wait(15) != 0
+        (report,) = job.reports()
+        assert "its script has ended" in report and "use daemon threads" in report
+        assert f"line {job.line('sleep(60)')}, in upload" in report
+
+
+def test_a_deadlock_that_an_idle_thread_might_yet_resolve_is_called_one():
+    source = """
+        threading.Thread(target=threading.Event().wait).start()
+        hvd.allreduce(1.0, name="ab"[rank])
+        """
+    with Job.of(2, source, seconds(warning=1, shutdown=1)) as job:
+        assert job.wait(15) != 0
+        assert "They wait for each other: a deadlock, unless" in job.reports()[0]
