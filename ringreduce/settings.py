@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Kind:
-    """A range of values: `convert` raises ValueError or KeyError for text that is not `allowed`."""
+    """A range of values: `convert` raises one of the errors that `parse` catches if text is not `allowed`."""
 
     allowed: str
     convert: Callable[[str], Any]
@@ -25,7 +25,7 @@ class Kind:
     def parse(self, name: str, text: str) -> Any:
         try:
             return self.convert(text.strip())
-        except (KeyError, ValueError):
+        except (KeyError, OverflowError, ValueError):
             raise ValueError(f"{name} is {text!r}, but must be {self.allowed}.") from None
 
 
@@ -64,15 +64,18 @@ def _mebibytes(text: str) -> int:
     return int(_checked(float(text), 0 <= float(text) < math.inf) * MIB)
 
 
+def _seconds(text: str) -> float:
+    # Timers overflow on much more than this, which is 31 years.
+    return min(_checked(float(text), 0 <= float(text) < math.inf), 1e9)
+
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 BOOLEAN = Kind("0 or 1", lambda text: _TRUTH[text.lower()])
 SIZE = Kind("a size in bytes, such as 0, 65536 or 64MiB", _bytes)
 MEBIBYTES = Kind("a number of MiB, 0 or more", _mebibytes)
-SECONDS = Kind("a number of seconds above 0", lambda text: _checked(float(text), 0 < float(text) < math.inf))
-SECONDS_OR_NEVER = Kind(
-    "a number of seconds, or 0 for never", lambda text: _checked(float(text), 0 <= float(text) < math.inf)
-)
+SECONDS = Kind("a number of seconds above 0", lambda text: _checked(_seconds(text), float(text) > 0))
+SECONDS_OR_NEVER = Kind("a number of seconds, or 0 for never", _seconds)
 TEXT = Kind("any text", str)
 
 

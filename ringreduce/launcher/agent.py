@@ -92,18 +92,21 @@ class Agent:
         self._listener.close()
 
     async def on_keep(self, message: Message) -> None:
-        """Serve an elastic job: hold its commits, and leave it if ringrun falls silent."""
+        """Serve an elastic job: hold its commits."""
         from ringreduce.elastic import vault
         from ringreduce.launcher.keeper import Keeper  # Other jobs start sooner without it.
 
         self._keeper = Keeper(self._channel, message["state_dir"])
         self._elastic = {vault.VARIABLE: self._keeper.vault.address}
-        if silence := message["silence"]:
-            pulse = asyncio.create_task(self._channel.beat_until_silence(silence, lambda: self._suspended))
-            while not (await asyncio.wait([pulse], timeout=silence / 10))[0]:
-                for job in () if self._suspended else self._jobs.values():
-                    job.look_for_frozen(silence / 10, silence)
-            self.leave()  # The job has gone on without this host, or has gone.
+
+    async def on_pulse(self, message: Message) -> None:
+        """Show ringrun that this host lives, and leave the job if ringrun falls silent."""
+        silence = message["silence"]
+        pulse = asyncio.create_task(self._channel.beat_until_silence(silence, lambda: self._suspended))
+        while not (await asyncio.wait([pulse], timeout=silence / 10))[0]:
+            for job in self._jobs.values() if self._keeper and not self._suspended else ():
+                job.look_for_frozen(silence / 10, silence)
+        self.leave()  # The job has gone on without this host, or has gone.
 
     async def on_keeper(self, message: Message) -> Any:
         return await getattr(self._keeper, message["task"])(**message["arguments"])
@@ -136,9 +139,13 @@ class Agent:
         for job in self._jobs.values():
             job.signal_ranks(message["number"])
 
-    async def on_end(self, message: Message) -> None:
+    async def on_pause(self, message: Message) -> None:
         if job := self._jobs.get(message["job"]):
-            await job.end_ranks(message["number"], message["grace"])
+            job.pause_output(message["paused"])
+
+    async def on_end(self, message: Message) -> bool:
+        job = self._jobs.get(message["job"])
+        return not job or await job.end_ranks(message["number"], message["grace"], message["patient"])
 
     async def on_clear(self, message: Message) -> None:
         if job := self._jobs.pop(message["job"], None):

@@ -12,13 +12,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _prctl = ctypes.CDLL(None).prctl
 
 
 def end_with_parent() -> None:
     """For Popen's preexec_fn: the child gets SIGTERM even if its parent gets SIGKILL."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def rename_process(name: bytes) -> None:
+    _prctl(_PR_SET_NAME, name, 0, 0, 0)
 
 
 @dataclass(frozen=True)

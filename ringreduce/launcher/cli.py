@@ -5,33 +5,11 @@ from __future__ import annotations
 import os
 import resource
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ringreduce.errors import RingreduceError
 from ringreduce.launcher import environment, flags, plan
 from ringreduce.launcher.failure import LaunchError
 from ringreduce.launcher.launch import launch
-from ringreduce.mpi import library
-from ringreduce.version import __version__
-
-
-def _build_report() -> Iterator[str]:
-    from importlib import metadata
-
-    yield f"ringreduce {__version__}"
-    try:
-        mpi = library.default()
-        yield f"  [X] MPI: {mpi}, started by {mpi.mpiexec()}"
-    except RingreduceError as error:
-        yield f"  [ ] MPI: {error}"
-    versions = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
-    for title, names in {
-        "PyTorch": ["torch"],
-        "CuPy, for CUDA tensors": ["cupy", "cupy-cuda12x", "cupy-cuda13x"],
-        "NCCL's wheel": ["nvidia-nccl-cu12", "nvidia-nccl-cu13"],
-    }.items():
-        found = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
-        yield f"  [X] {title}: {found}" if found else f"  [ ] {title}"
 
 
 def _prepare_descriptors(count: int) -> None:
@@ -47,15 +25,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = flags.parse(sys.argv[1:] if arguments is None else arguments)
         if options.check_build:
-            print(*_build_report(), sep="\n")
+            from ringreduce.diagnostics.doctor import software  # A job starts sooner without it.
+
+            print(*software.short_form(), sep="\n")
             return 0
         for note in flags.notes(options, os.environ):
             print(f"ringrun: {note}", file=sys.stderr)
+        os.environ["PATH"] = environment.with_own_python(os.environ.get("PATH", os.defpath))
         wanted = plan.make(options)
         if options.dry_run:
             print(*wanted.describe(), sep="\n")
             return 0
-        os.environ["PATH"] = environment.with_own_python(os.environ.get("PATH", os.defpath))
         if wanted.elastic:
             from ringreduce.launcher.elastic import launch as elastic
 

@@ -69,6 +69,7 @@ class Console:
         # A thread does the writing, so that a reader which has stopped cannot keep us from ending the job.
         self._writes: queue.Queue[tuple[int | Path, bytes]] = queue.Queue()
         self._failed: set[int | Path] = set()
+        self.lost_output = False  # Not to a reader that has gone, which wanted no more.
         threading.Thread(target=self._write_forever, daemon=True).start()
         try:
             for file in (self._file(rank, name) for rank in range(size if folder else 0) for name in STREAMS):
@@ -134,6 +135,7 @@ class Console:
                 if error.errno == errno.EPIPE:
                     self._loop.call_soon_threadsafe(self._on_closed)
                 else:
+                    self.lost_output = True
                     name = target if isinstance(target, Path) else "its own output"
                     self._loop.call_soon_threadsafe(self.say, f"cannot write to {name}: {error.strerror}.")
             self._writes.task_done()

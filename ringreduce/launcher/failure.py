@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import signal
 from collections.abc import Iterable
 
@@ -39,3 +41,17 @@ def describe_exit(code: int) -> str:
 
 def shell_status(code: int) -> int:
     return code if code >= 0 else 128 - code
+
+
+def cannot_run(program: str, host: str, number: int, shebang: str | None) -> LaunchError:
+    if shebang and number == errno.ENOENT:
+        return LaunchError(
+            f"cannot run {program!r} on {host}: the interpreter in its first line, {shebang!r}, does not "
+            "exist. Correct that line, or put the interpreter in front of the command.",
+            126,
+        )
+    hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
+    reason = "command not found" if number == errno.ENOENT else os.strerror(number)
+    return LaunchError(
+        f"cannot run {program!r} on {host}: {reason}.{hint}", 127 if number == errno.ENOENT else 126
+    )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ringreduce import settings
 from ringreduce.launcher.failure import USAGE, LaunchError
+from ringreduce.mpi import mpiexec
 from ringreduce.version import __version__
 
 _MPI_ONLY = "ringreduce always starts its ranks through MPI"
@@ -46,6 +49,11 @@ _UNUSED_VARIABLES = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LaunchError(f"{message}. See `ringrun --help`.", USAGE)
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if arg_strings == ["--"]:  # argparse would drop it, and store a list.
+            self.error(f"{action.option_strings[-1]} needs a value, and `--` is none")
+        return super()._get_values(action, arg_strings)
 
 
 class _Ignore(argparse.Action):
@@ -117,7 +125,7 @@ def build() -> argparse.ArgumentParser:
     for names, least, text in [
         (("--min-np", "--min-num-proc"), 1, "go on with as few ranks as this (default: -np)"),
         (("--max-np", "--max-num-proc"), 1, "grow to as many ranks as this (default: -np)"),
-        (("--slots-per-host",), 1, "for discovered hosts that have no count (default: 1)"),
+        (("--slots-per-host", "--slots"), 1, "for discovered hosts that have no count (default: 1)"),
         (("--reset-limit",), 0, "start the ranks again at most this often"),
     ]:
         add(*names, metavar="N", type=_typed(names[0], settings.integer(least)), help=text)
@@ -158,6 +166,21 @@ def build() -> argparse.ArgumentParser:
     return parser
 
 
+def _words(flag: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise LaunchError(f"{flag} {text!r}: {error}.", USAGE) from None
+
+
+def _read_mpi_arguments(options: argparse.Namespace) -> None:
+    """Variables among them count as our own -x, since the ranks are not mpiexec's children."""
+    words = _words("--binding-args", options.binding_args) + _words("--mpi-args", options.mpi_args)
+    entries, options.mpi_arguments = mpiexec.split_variables(words)
+    # mpiexec passes over a name that is not set, and Horovod's usual line relies on that.
+    options.exports = [each for each in entries if "=" in each or each in os.environ] + options.exports
+
+
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = build()
     own, command = _split(arguments, parser)
@@ -170,7 +193,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             from_file.hosts = from_file.hostfile = from_file.host_discovery_script = None
         if options.interfaces:
             from_file.interfaces = []
+        _read_mpi_arguments(options)
+        exported = {entry.partition("=")[0] for entry in options.exports}
+        for name in settings.DECLARATIONS:
+            if any(prefix + name.upper() in exported for prefix in settings.PREFIXES):
+                setattr(from_file, name, None)
         options = parser.parse_args(own, from_file)
+    _read_mpi_arguments(options)
     options.command = command
     return options
 
@@ -202,6 +231,7 @@ def _split(arguments: Sequence[str], parser: argparse.ArgumentParser) -> tuple[l
 def notes(options: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[str]:
     """One line for each flag and variable that has no effect."""
     unused = dict(options.notes)
+    environ = {**environ, **dict(entry.split("=", 1) for entry in options.exports if "=" in entry)}
     variables = {name: why for _, why, name in NO_EFFECT.values() if name} | _UNUSED_VARIABLES
     for name, why in variables.items():
         unused |= {prefix + name: why for prefix in settings.PREFIXES if environ.get(prefix + name)}

@@ -7,10 +7,7 @@ command with the stub's variables. The agent is therefore the parent that sees h
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -24,46 +21,18 @@ from pathlib import Path
 from typing import Any
 
 from ringreduce.errors import RingreduceError
-from ringreduce.launcher import environment
+from ringreduce.launcher import environment, host_files
 from ringreduce.launcher.channel import Channel, Message, pieces, pipe_writer
 from ringreduce.launcher.children import Child, Children
 from ringreduce.launcher.failure import describe_exit
-from ringreduce.launcher.streams import Output
+from ringreduce.launcher.streams import Output, readable
 from ringreduce.mpi import launchers, mpiexec, tuning
 from ringreduce.mpi.library import Library
 
 _STUB = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stub.py"))]
 _LINGER = 1.0  # Seconds for a rank's own children, such as tee, to finish writing.
-
-
-def _scratch_parent() -> str | None:
-    """A socket's path must be short, and mpiexec must be able to run a script there without quoting it."""
-    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
-        plain = re.fullmatch(r"[\w./+-]{1,70}", folder, re.ASCII)
-        if plain and os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
-            return folder
-    return None
-
-
-def _proc_strings(pid: int, name: str) -> list[str]:
-    return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
-
-
-def _read_verdict(file: Path) -> Message | None:
-    """Whom a rank's watchdog blamed, if that is why it ended."""
-    with contextlib.suppress(OSError, ValueError):
-        verdict: Message = json.loads(file.read_bytes())
-        return verdict
-    return None
-
-
-async def _readable(connection: socket.socket) -> None:
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor := connection.fileno(), event.set)
-    try:
-        await event.wait()
-    finally:
-        loop.remove_reader(descriptor)
+# What mpiexec and the stub's shell change for their own sake.
+_NOT_FOR_RANKS = {"PATH", "LD_LIBRARY_PATH", "IFS", "OPTIND", "PPID", "PS1", "PS2", "PS4"}
 
 
 class HostJob:
@@ -81,12 +50,15 @@ class HostJob:
         self._tasks: set[asyncio.Task[None]] = set()
         self._stdin: asyncio.StreamWriter | None = None
         self._ending = False
+        self._flowing = asyncio.Event()
+        self._flowing.set()
 
-        self._scratch = tempfile.mkdtemp(prefix="ringrun.", dir=_scratch_parent())
+        self._scratch = tempfile.mkdtemp(prefix="ringrun.", dir=host_files.scratch_parent())
         self._shared = (
             tempfile.mkdtemp(prefix="ringrun.", dir="/dev/shm") if os.access("/dev/shm", os.W_OK) else ""
         )
         self.call_file = Path(self._scratch, "call")  # Exists in a job of ringreduce.run.
+        self._inits = host_files.InitPipe(f"{self._scratch}/init", self._tell)
         self._stub = [*_STUB, f"{self._scratch}/agent"]
         self._remote_shell = f"{self._scratch}/start-daemon"
         self._mpi_environ = mpiexec.environment(
@@ -94,7 +66,7 @@ class HostJob:
             launchers.without_identity(os.environ),
             self._scratch,
             self._remote_shell,
-            order["subnets"],
+            order["interface"],
         )
         self._mpi_environ["RINGRUN_STUB"] = shlex.join(self._stub)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -123,7 +95,8 @@ class HostJob:
         self._spawn(self._run_daemon("mpiexec", [*command, "/bin/sh", "-c", 'eval "exec $RINGRUN_STUB"']))
 
     def start_daemon(self, script: str) -> None:
-        self._spawn(self._run_daemon("MPI's daemon", mpiexec.daemon_command(script)))
+        command = mpiexec.daemon_command(script, self._order["first_interface"], self._order["interface"])
+        self._spawn(self._run_daemon("MPI's daemon", command))
 
     async def _run_daemon(self, name: str, command: list[str]) -> None:
         output = Output(
@@ -149,21 +122,22 @@ class HostJob:
             self._spawn(self._serve(stub))
 
     async def _serve(self, stub: socket.socket) -> None:
-        await _readable(stub)
+        await readable(stub)
         _, descriptors, _, _ = socket.recv_fds(stub, 1, 1)
         pid, _, _ = struct.unpack("3i", stub.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if words := _proc_strings(pid, "cmdline")[len(self._stub) :]:
+        if words := host_files.proc_strings(pid, "cmdline")[len(self._stub) :]:
             self._tell("daemon_wanted", address=words[0], script=" ".join(words[1:]))
         elif not self._ending:
             await self._run_rank(stub, pid, descriptors)
 
     def _rank_environment(self, stub_pid: int, descriptors: list[int]) -> dict[str, str]:
-        given = dict(entry.partition("=")[::2] for entry in _proc_strings(stub_pid, "environ"))
+        given = dict(entry.partition("=")[::2] for entry in host_files.proc_strings(stub_pid, "environ"))
         # Take what mpiexec added, and not what we changed for mpiexec's own sake.
         added = {name: value for name, value in given.items() if self._mpi_environ.get(name) != value}
-        added = {name: added[name] for name in added.keys() - {"PATH", "LD_LIBRARY_PATH"}}
+        added = {name: added[name] for name in added.keys() - _NOT_FOR_RANKS}
         added |= {launchers.DESCRIPTOR: str(descriptors[0])} if descriptors else {}
         added |= {"RINGRUN_CALL": str(self.call_file)} if self.call_file.exists() else {}
+        added[launchers.INIT_PIPE] = self._inits.path
         defaults = self._order["defaults"] | tuning.scratch_defaults(self._shared or self._scratch)
         return environment.of_rank(added, self._order["exports"], defaults, self._library)
 
@@ -171,8 +145,19 @@ class HostJob:
         def deliver(text: str) -> None:
             self._tell("output", rank=rank, stream=stream, text=text)
 
-        self._outputs.append(Output(deliver, self._channel.drain, self._order["windows"].get(stream)))
+        async def room() -> None:
+            await self._flowing.wait()
+            await self._channel.drain()
+
+        self._outputs.append(Output(deliver, room, self._order["windows"].get(stream)))
         return self._outputs[-1]
+
+    def pause_output(self, paused: bool) -> None:
+        """A slow reader slows the ranks, but must not keep them from their last words and work."""
+        if paused and not self._ending:
+            self._flowing.clear()
+        else:
+            self._flowing.set()
 
     async def _run_rank(self, stub: socket.socket, stub_pid: int, descriptors: list[int]) -> None:
         environ = self._rank_environment(stub_pid, descriptors)
@@ -188,13 +173,15 @@ class HostJob:
             child = self._children.start(
                 self._order["command"],
                 env=environ,
+                cwd=f"/proc/{stub_pid}/cwd",  # Where mpiexec's -wdir has put the stub.
                 stdin=stdin,
                 stdout=stdout.sink,
                 stderr=stderr.sink,
                 pass_fds=descriptors,
             )
         except OSError as error:
-            self._tell("not_started", rank=rank, errno=error.errno)
+            shebang = host_files.shebang(self._order["command"][0], environ.get("PATH"))
+            self._tell("not_started", rank=rank, errno=error.errno, shebang=shebang)
             return
         finally:
             os.sched_setaffinity(0, own_cpus)
@@ -208,7 +195,7 @@ class HostJob:
             os.close(feed)
         self._tell("started", rank=rank)
 
-        stub_gone = asyncio.create_task(_readable(stub))
+        stub_gone = asyncio.create_task(readable(stub))
         self._tasks.add(stub_gone)
         either: list[asyncio.Future[Any]] = [child.ended, stub_gone]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -219,10 +206,11 @@ class HostJob:
             return  # How it ended is our own doing.
         stdout.catch_up()
         stderr.catch_up()
+        self._inits.catch_up()
         if (outcome := self.call_file.with_suffix(f".{rank}")).exists():
             for piece in pieces(outcome):
                 self._tell("outcome", rank=rank, text=piece)
-        self._tell("exited", rank=rank, code=code, verdict=_read_verdict(verdict_file))
+        self._tell("exited", rank=rank, code=code, verdict=host_files.read_verdict(verdict_file))
         # MPI hears only of clean exits, which it may find too early. A failure is ringrun's to report.
         if code == 0:
             self._release(stub)
@@ -263,15 +251,20 @@ class HostJob:
             if self._stopped_for[rank] > limit:
                 self._tell("frozen", rank=rank)
 
-    async def end_ranks(self, number: int, grace: float) -> None:
-        """Signal the ranks, and give them up to `grace` seconds to go."""
+    async def end_ranks(self, number: int, grace: float, patient: bool = False) -> bool:
+        """Signal the ranks, give them up to `grace` seconds to go, and say whether all output has ended.
+
+        If they are gone already, their children get that long only if `patient`.
+        """
         self._ending = True
+        self.pause_output(False)
         running = [rank.ended for rank in self._ranks.values() if not rank.ended.done()]
         self.signal_ranks(number)
         self.signal_ranks(signal.SIGCONT)
         if self._outputs:  # They stay open while the command that a wrapper script started is still at work.
             waits: list[asyncio.Future[Any]] = [*running, *(output.finished for output in self._outputs)]
-            await asyncio.wait(waits, timeout=grace if running else min(grace, _LINGER))
+            await asyncio.wait(waits, timeout=grace if running or patient else min(grace, _LINGER))
+        return all(output.finished.done() for output in self._outputs)
 
     async def clear(self) -> None:
         """Remove every process and file of the job."""
@@ -288,6 +281,7 @@ class HostJob:
             self._release(stub)
             stub.close()
         self._listener.close()
+        self._inits.close()
         if self._stdin:
             self._stdin.close()
         if self._daemons:  # While they live they may make more files.

@@ -95,11 +95,16 @@ def from_list(text: str) -> list[Host]:
 
 def from_file(path: str) -> list[Host]:
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        lines = Path(path).read_bytes().decode("utf-8-sig").splitlines()
     except OSError as error:
         raise LaunchError(f"cannot read the hostfile {path}: {error.strerror}.", USAGE) from None
-    except UnicodeDecodeError:
-        raise LaunchError(f"the hostfile {path} is not UTF-8 text. Save it as UTF-8.", USAGE) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LaunchError(
+            f"{path}, line {line}: this is not UTF-8 text. Save the hostfile as UTF-8, or convert it with "
+            "`iconv -f ITS_ENCODING -t UTF-8`.",
+            USAGE,
+        ) from None
     return _parse(_numbered(lines, path), path)
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import itertools
-import os
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +13,7 @@ from typing import Protocol
 from ringreduce.errors import name_ranks
 from ringreduce.launcher.agent import GRACE
 from ringreduce.launcher.channel import Message, append, pieces
-from ringreduce.launcher.failure import LaunchError, describe_exit, shell_status
+from ringreduce.launcher.failure import LaunchError, cannot_run, describe_exit, shell_status
 from ringreduce.launcher.link import Link
 
 # Seconds from the first sign of trouble to SIGTERM. Ranks that fail together get to say why, and the report
@@ -40,7 +38,7 @@ class Site:
     link: Link
     ranks: int
     address: str = "localhost"
-    subnet: str | None = None
+    interface: str = ""
     defaults: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -72,17 +70,24 @@ class Job:
         self._troubled = False
         self._over = asyncio.Event()
         self._exits = 0
+        self._in_init: dict[int, bool] = {}  # For each rank that has called MPI_Init, whether it still waits.
+        self._paused = False
+        self._mpi_may_explain = False  # A rank has failed, and we know only its status.
         self._outcomes: dict[int, int] = {}  # Rank -> how many came before it.
+
+    @property
+    def began(self) -> bool:
+        return bool(self._homes)
 
     async def run(self) -> None:
         """Return if every rank exits with 0, or else raise LaunchError. Either way no process is left."""
         loop = asyncio.get_running_loop()
-        subnets = sorted({site.subnet for site in self._sites if site.subnet})
         order = {name: getattr(self._order, name) for name in ("command", "exports", "windows")}
+        order |= {"job": self._number, "first_interface": self._sites[0].interface}
         for site in self._sites:
             site.link.listeners[self._number] = self._hear
             site.link.lost.add_done_callback(self._lose_host)
-            site.link.send("prepare", job=self._number, subnets=subnets, defaults=site.defaults, **order)
+            site.link.send("prepare", interface=site.interface, defaults=site.defaults, **order)
             for piece in pieces(self._order.call_folder / "call") if self._order.call_folder else ():
                 site.link.send("call", job=self._number, text=piece)
         placement = [(site.address, site.ranks) for site in self._sites]
@@ -95,23 +100,39 @@ class Job:
         finally:
             deadline.cancel()
             self._over.set()
-            self._show_mpi_output()
+            self._show_mpi_output(regardless=self._mpi_may_explain)
             self._troubled = True
-            # In two steps, because a rank that is still saving its work dies with any host's daemon.
-            await self._ask_all("end", self._grace + 2, number=self._signal, grace=self._grace)
-            await self._ask_all("clear", 1.5)
+            await self._end()
             for site in self._sites:
                 del site.link.listeners[self._number]
                 site.link.lost.remove_done_callback(self._lose_host)
         if verdict := self._verdict():
             raise verdict
 
-    async def _ask_all(self, kind: str, patience: float, **fields: float) -> None:
-        asking = (
-            asyncio.wait_for(site.link.ask(kind, job=self._number, **fields), patience)
-            for site in self._sites
-        )
-        await asyncio.gather(*asking, return_exceptions=True)
+    async def _end(self) -> None:
+        """In two steps, because a rank that is still saving its work dies with any host's daemon."""
+        links, succeeded = [site.link for site in self._sites], len(self._finished) == self._size
+        terms = {"number": self._signal, "grace": self._grace, "patient": succeeded}
+        complete = await self._ask(links, "end", self._grace + 2, **terms)
+        for link in links:
+            if link not in complete:  # It is frozen or gone, and not waited for twice.
+                link.send("clear", job=self._number)
+        await self._ask(list(complete), "clear", 1.5)
+        if succeeded and (held := [link.host.name for link in complete if not complete[link]]):
+            self._output.write(
+                "",
+                "stderr",
+                f"ringrun: on {', '.join(held)}, a process that a rank started still held its output open "
+                f"after {self._grace:g} s, and was killed. Let the rank wait for it.\n",
+            )
+
+    async def _ask(
+        self, links: list[Link], kind: str, patience: float, **fields: float
+    ) -> dict[Link, object]:
+        """The answers that came in time."""
+        asking = (asyncio.wait_for(link.ask(kind, job=self._number, **fields), patience) for link in links)
+        answers = zip(links, await asyncio.gather(*asking, return_exceptions=True), strict=True)
+        return {link: answer for link, answer in answers if not isinstance(answer, BaseException)}
 
     def _lose_host(self, lost: asyncio.Future[LaunchError]) -> None:
         self.fail(lost.result())
@@ -137,14 +158,42 @@ class Job:
             delay = _HASTY_AFTERMATH if self._order.relaunches else _AFTERMATH
             asyncio.get_running_loop().call_later(delay, self._over.set)
 
-    def _show_mpi_output(self) -> None:
-        if not self._troubled:
+    def _regulate_output(self) -> None:
+        """Agents hold output back for a slow reader. If we did, news of a failure would wait behind it."""
+        congested = self._output.congested() and not self._over.is_set()
+        if congested != self._paused:
+            self._paused = congested
+            for site in self._sites:
+                site.link.send("pause", job=self._number, paused=congested)
+        if congested:
+            asyncio.get_running_loop().call_later(0.005, self._regulate_output)
+
+    def _check_init(self, confirmed: bool = False) -> None:
+        """MPI_Init waits for ever for a rank that has exited."""
+        if not self._finished or not any(self._in_init.values()):
+            return
+        if not (gone := sorted(set(self._finished) - self._in_init.keys())):
+            return
+        if confirmed:
+            self.fail(self._left_early(gone, "without calling init(), in which others wait for it."))
+        else:  # It may have used MPI without us, and news that the others are through may be on its way.
+            asyncio.get_running_loop().call_later(_AFTERMATH, self._check_init, True)
+
+    def _left_early(self, ranks: list[int], when: str) -> LaunchError:
+        hosts = ", ".join(dict.fromkeys(self._homes[rank].host.name for rank in ranks))
+        return LaunchError(
+            f"{name_ranks(ranks)} on {hosts} exited with status 0 {when} "
+            "Every rank must call init(), and none may use os._exit()."
+        )
+
+    def _show_mpi_output(self, regardless: bool = False) -> None:
+        if regardless or not self._troubled:
             self._output.write("[mpi] ", "stderr", self._withheld)
             self._withheld = ""
 
     def _check_started(self) -> None:
         started = list(self._homes.values())
-        if len(started) < self._size and not self._output.congested():
+        if len(started) < self._size:
             late = [site.link.host.name for site in self._sites if started.count(site.link) < site.ranks]
             wait = f"{self._order.start_timeout:g} s (--start-timeout)"
             self.fail(
@@ -155,9 +204,11 @@ class Job:
         kind, rank = message["kind"], message.get("rank", -1)
         if kind == "output":
             self._output.write(rank, message["stream"], message["text"])
-            # A slow reader slows the ranks, but must not keep their last words from us.
-            while self._output.congested() and not self._troubled:
-                await asyncio.sleep(0.005)
+            if not self._paused:
+                self._regulate_output()
+        elif kind == "init":
+            self._in_init[rank] = message["waiting"]
+            self._check_init()
         elif kind == "mpi_output":
             self._withheld += message["text"]
             asyncio.get_running_loop().call_later(_BANNER_DELAY, self._show_mpi_output)
@@ -172,7 +223,9 @@ class Job:
         elif kind == "hungry":
             self.hungry.set()
         elif kind == "not_started":
-            self.fail(_cannot_run(self._order.command[0], link.host.name, message["errno"]))
+            self.fail(
+                cannot_run(self._order.command[0], link.host.name, message["errno"], message["shebang"])
+            )
         elif kind == "outcome" and self._order.call_folder:
             position = self._outcomes.setdefault(rank, len(self._outcomes))
             append(self._order.call_folder / f"outcome.{position}.{rank}", message["text"])
@@ -201,6 +254,7 @@ class Job:
         self._exits += 1
         if code == 0:
             self._finished.append(rank)
+            self._check_init()
         elif not self._failure or (self._hearsay and not verdict):
             how, status = describe_exit(code), shell_status(code)
             self._failure = LaunchError(
@@ -209,6 +263,7 @@ class Job:
             culprits = [each for each in verdict["ranks"] if each in self._homes] if verdict else []
             if verdict and culprits:  # This rank only did as its watchdog said.
                 self._failure = self._blame(culprits, verdict["cause"], status)
+            self._mpi_may_explain = not verdict
             self._hearsay = bool(verdict and verdict["cause"] == "died")
             self._sense_trouble()
         if self._exits == self._size:
@@ -218,17 +273,5 @@ class Job:
         if self._failure or len(self._finished) == self._size:
             return self._failure
         if self._finished:
-            hosts = ", ".join(dict.fromkeys(self._homes[rank].host.name for rank in self._finished))
-            return LaunchError(
-                f"{name_ranks(self._finished)} on {hosts} exited with status 0 while others still ran, "
-                "and MPI ended the job. Every rank must call init(), and none may use os._exit()."
-            )
+            return self._left_early(self._finished, "while others still ran, and MPI ended the job.")
         return LaunchError(f"the job was cut short: {self._suspicion}.\n{self._withheld}".rstrip())
-
-
-def _cannot_run(program: str, host: str, number: int) -> LaunchError:
-    hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
-    reason = "command not found" if number == errno.ENOENT else os.strerror(number)
-    return LaunchError(
-        f"cannot run {program!r} on {host}: {reason}.{hint}", 127 if number == errno.ENOENT else 126
-    )

@@ -62,6 +62,8 @@ class Launch:
         finally:
             await asyncio.gather(*(each.close(patience=1.0 if failure else 5.0) for each in self._links))
         await self._flush()
+        if self._console.lost_output and not failure:
+            failure = LaunchError("every rank succeeded, but some of their output could not be written.")
         if failure and plan.call_folder:
             append(plan.call_folder / "failure", str(failure))
         elif failure and failure.status != 128 + signal.SIGPIPE:
@@ -172,4 +174,11 @@ class Launch:
         for each in self._links:
             same = sites.get(each.about["identity"], Site(each, 0))  # One host may be listed under two names.
             sites[each.about["identity"]] = Site(same.link, same.ranks + each.host.slots)
+            if same.link is not each:
+                self._console.say(
+                    f"{same.link.host.name} and {each.host.name} are one host, "
+                    "so their ranks are numbered together."
+                )
+            elif each.host in plan.routes:  # This host cannot freeze without us.
+                each.expect_pulse(plan.silence)
         return list(sites.values())

@@ -14,6 +14,7 @@ from typing import Any
 
 from ringreduce.launcher import agent
 from ringreduce.launcher.channel import Channel, Message
+from ringreduce.launcher.children import rename_process
 from ringreduce.launcher.failure import LaunchError
 from ringreduce.launcher.hosts import Host
 from ringreduce.version import __version__
@@ -45,7 +46,9 @@ class Link:
             await self._channel.beat_until_silence(silence)
             self.lose(f"it has been frozen or unreachable for {silence:g} s (--silence-seconds).")
 
-        self._beating = asyncio.create_task(watch()) if silence else None
+        if silence:
+            self.send("pulse", silence=silence)
+            self._beating = asyncio.create_task(watch())
 
     def send(self, kind: str, **fields: Any) -> None:
         self._channel.send(kind, **fields)
@@ -127,6 +130,7 @@ def fork_agent(exports: Mapping[str, str]) -> socket.socket:
         return ours
     try:
         ours.close()
+        rename_process(b"ring-agent")  # Whoever kills ringrun by name must leave it to clean up.
         os.environ.update(exports)
         os.setsid()  # Ctrl-C is for ringrun alone, which decides what the ranks get.
         nothing = os.open(os.devnull, os.O_RDWR)

@@ -37,6 +37,14 @@ def candidates(hosts: Sequence[Sequence[Interface]]) -> list[Network]:
     return sorted(found, key=lambda network: max(merit(each)[:2] for each in network))
 
 
+def usable(interfaces: Sequence[Interface], allowed: Filter) -> list[Interface]:
+    """The first address of each allowed device. MPI and NCCL use that one, whichever they are told."""
+    first: dict[str, Interface] = {}
+    for each in interfaces:
+        first.setdefault(each.device, each)
+    return list(dict.fromkeys(first[each.device] for each in interfaces if allowed(each)))
+
+
 def repeated_address(network: Network) -> str | None:
     """An address that several hosts have, as with Docker's bridge. Traffic to it never leaves the host."""
     addresses = [each.address for each in network]
@@ -55,7 +63,7 @@ def among(entries: Sequence[str]) -> Filter:
         try:
             return ipaddress.ip_address(interface.address) in ipaddress.ip_network(entry, strict=False)
         except ValueError:
-            return entry == interface.name
+            return entry in (interface.name, interface.device)
 
     return lambda interface: any(matches(interface, entry.strip()) for entry in entries)
 

@@ -32,6 +32,7 @@ class Plan:
     interfaces: list[str]
     sockets_only: bool
     start_timeout: float
+    silence: float
     verbose: bool
     timestamps: bool
     output_folder: str | None
@@ -78,13 +79,6 @@ def _exports(options: argparse.Namespace) -> dict[str, str]:
     return exports
 
 
-def _words(flag: str, text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise LaunchError(f"{flag} {text!r}: {error}.", USAGE) from None
-
-
 def make(options: argparse.Namespace) -> Plan:
     if not options.command:
         raise LaunchError("there is no command to run. For example: ringrun -np 4 python train.py", USAGE)
@@ -95,6 +89,10 @@ def make(options: argparse.Namespace) -> Plan:
         raise LaunchError("--host-discovery-script takes a program, in place of -H or --hostfile.", USAGE)
     if options.ssh_identity_file and not os.access(os.path.expanduser(options.ssh_identity_file), os.R_OK):
         raise LaunchError(f"cannot read the ssh key {options.ssh_identity_file}.", USAGE)
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise LaunchError("the working directory has been deleted. Change to another.", USAGE) from None
     exports = _exports(options)
     try:
         chosen = settings.load({**os.environ, **exports})
@@ -134,12 +132,13 @@ def make(options: argparse.Namespace) -> Plan:
         route=route,
         elastic=elastic,
         exports=exports,
-        mpi_arguments=_words("--binding-args", options.binding_args) + _words("--mpi-args", options.mpi_args),
+        mpi_arguments=options.mpi_arguments,
         interfaces=[
             name.strip() for entry in options.interfaces for name in entry.split(",") if name.strip()
         ],
         sockets_only=options.tcp,
         start_timeout=chosen.start_timeout,
+        silence=chosen.silence_seconds,
         verbose=options.verbose,
         timestamps=options.prefix_output_with_timestamp,
         output_folder=options.output_filename,

@@ -13,6 +13,8 @@ from ringreduce.launcher.job import Job, Order, Site
 from ringreduce.launcher.plan import Plan
 from ringreduce.launcher.survey import Survey
 from ringreduce.mpi import tuning
+from ringreduce.mpi.devices import Interface
+from ringreduce.mpi.library import Vendor
 
 _TRIAL = [sys.executable, "-m", "ringreduce.mpi.trial"]
 
@@ -34,9 +36,30 @@ async def connect_sites(sites: list[Site], plan: Plan, say: Callable[[str], None
     if plan.verbose:
         say(f"the hosts reach each other on {networks.title(network)}")
     sites = [
-        replace(site, address=each.address, subnet=each.subnet, defaults=tuning.on_interface(each.name))
+        replace(site, address=each.address, interface=each.name, defaults=tuning.on_interface(each.name))
         for site, each in zip(sites, network, strict=True)
     ]
+    sites = await _with_transport(sites, survey, choices, plan, say)
+    await _test_choices(sites, choices, plan)
+    return sites
+
+
+async def _test_choices(sites: list[Site], choices: dict[str, str], plan: Plan) -> None:
+    """Probes do not show what MPI makes of the user's settings. Only those that may break it cost a trial."""
+    doubts = [tuning.transport_choice(choices), tuning.forbids_sockets(choices)]
+    cure = "Change or remove that setting."
+    excluded = sites[0].link.about["vendor"] == Vendor.OPEN_MPI and choices.get(tuning.TCP_EXCLUDE)
+    if excluded and not networks.among(excluded.split(","))(Interface("lo", "127.0.0.1/8")):
+        doubts.append(f"btl_tcp_if_exclude={excluded}")
+        cure = f"Open MPI uses loopback unless it is excluded too: write btl_tcp_if_exclude=lo,{excluded}."
+    if any(doubts) and (problem := await _trial(sites, plan)):
+        raise LaunchError(f"MPI carries no traffic with {' '.join(filter(None, doubts))}: {problem}\n{cure}")
+
+
+async def _with_transport(
+    sites: list[Site], survey: Survey, choices: dict[str, str], plan: Plan, say: Callable[[str], None]
+) -> list[Site]:
+    """Settle between RDMA and sockets, unless the user has."""
 
     def equipped(defaults: Sequence[dict[str, str]]) -> list[Site]:
         return [
@@ -44,17 +67,13 @@ async def connect_sites(sites: list[Site], plan: Plan, say: Callable[[str], None
             for site, more in zip(sites, defaults, strict=True)
         ]
 
-    sockets = [tuning.over_sockets(each.name) for each in network]
+    sockets = [tuning.over_sockets(site.interface) for site in sites]
     if plan.sockets_only:
         return equipped(sockets)
     if not any(port.active for ports in survey.ports for port in ports):
         # Whatever else the user has chosen, UCX has only sockets left, and must stay on this network.
-        sites = equipped([{tuning.UCX_DEVICES: each.name} for each in network])
-    if chosen := tuning.transport_choice(choices):
-        if problem := await _trial(sites, plan):
-            raise LaunchError(
-                f"MPI carries no traffic with {chosen}: {problem}\nChange or remove that setting."
-            )
+        sites = equipped([{tuning.UCX_DEVICES: site.interface} for site in sites])
+    if tuning.transport_choice(choices):
         return sites
     if any(survey.ports) and (exclusion := tuning.forbids_rdma(choices)):
         say(f"RDMA was not tested, because {exclusion} is set. MPI and NCCL choose their transports.")
@@ -95,6 +114,8 @@ async def _trial(sites: Sequence[Site], plan: Plan) -> str | None:
     try:
         await job.run()
     except LaunchError as error:
+        if not job.began and error is not silence:
+            raise  # mpiexec itself has failed, which says nothing about the transport.
         return str(error).partition("\n")[0] + transcript.gist()
     finally:
         deadline.cancel()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import pty
+import socket
 import struct
 import termios
 import tty
@@ -13,6 +14,15 @@ from fcntl import ioctl
 
 _CHUNK = 1 << 16
 _MOST_BUFFERED = 1 << 20  # The largest pipe that Linux gives an ordinary user.
+
+
+async def readable(connection: socket.socket) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor := connection.fileno(), event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)
 
 
 class Output:

@@ -77,7 +77,7 @@ class Survey:
         return found[0] if found else await self._best(None, lambda _: True, False)
 
     async def _best(self, choice: str | None, allowed: Filter, needs_all: bool) -> Network:
-        options = networks.candidates([list(filter(allowed, each)) for each in self._interfaces])
+        options = networks.candidates([networks.usable(each, allowed) for each in self._interfaces])
         tests = [self._test(network) for network in options]
         for finished in asyncio.as_completed(tests):
             if await finished is None and not needs_all:
@@ -95,6 +95,8 @@ class Survey:
         lines = [f"  {networks.title(network)}: {problem}" for network, problem in failed.items()]
         for name, interfaces in list(zip(self.names, self._interfaces, strict=True))[:_ALL_PAIRS]:
             lines.append(f"  {name} has {', '.join(map(str, interfaces)) or 'no IPv4 interface that is up'}")
+        if any(len({each.device for each in host}) < len(host) for host in self._interfaces):
+            lines.append("  MPI uses only the first address of an interface, so that one must work.")
         if choice is None:
             headline = "there is no network on which all hosts reach each other."
             cure = "Put the hosts on one network, and let TCP connections between them pass on all ports."

@@ -22,6 +22,10 @@ class Interface:
         return f"{self.name} {self.cidr}"
 
     @property
+    def device(self) -> str:
+        return _device(self.name)
+
+    @property
     def address(self) -> str:
         return self.cidr.partition("/")[0]
 
@@ -44,6 +48,11 @@ class Port:
 Rail = tuple[Port, ...]  # One port on each host, in the hosts' order.
 
 
+def _device(name: str) -> str:
+    """An address with a label, such as eth0:1, is listed under that and not under its device."""
+    return name.partition(":")[0]
+
+
 def read(path: Path) -> str:
     try:
         return path.read_text().strip()
@@ -57,13 +66,11 @@ def interfaces() -> list[Interface]:
 
     states = psutil.net_if_stats()
     return [
-        Interface(name, str(ipaddress.ip_interface(f"{entry.address}/{entry.netmask}")), states[name].speed)
+        Interface(name, str(ipaddress.ip_interface(f"{entry.address}/{entry.netmask}")), state.speed)
         for name, entries in psutil.net_if_addrs().items()
+        if (state := states.get(_device(name))) and state.isup
         for entry in entries
-        if entry.family == socket.AF_INET
-        and name in states
-        and states[name].isup
-        and not entry.address.startswith("127.")
+        if entry.family == socket.AF_INET and not entry.address.startswith("127.")
     ]
 
 

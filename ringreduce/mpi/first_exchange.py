@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import socket
 import threading
 import time
@@ -13,7 +14,7 @@ from itertools import chain
 from mpi4py import MPI
 
 from ringreduce.errors import RingreduceError, name_ranks
-from ringreduce.mpi import devices, tuning
+from ringreduce.mpi import devices, launchers, tuning
 from ringreduce.mpi.library import Vendor
 
 _TAG = 32767  # The highest that every MPI allows, to stay clear of a script's own messages.
@@ -112,6 +113,8 @@ def _explain(rank: int, silent: list[int], vendor: Vendor, timeout: float) -> st
         f"rank {rank} on {socket.gethostname()} could not finish a first exchange with {peers} in "
         f"{timeout:g} s (RINGREDUCE_START_TIMEOUT).",
         *(f"  {name_ranks(ranks)} on {description}" for description, ranks in by_host.items()),
-        tuning.interface_advice(vendor),
+        "Check the firewalls between these hosts, and any MPI settings of your own."
+        if launchers.INIT_PIPE in os.environ  # ringrun has chosen and tested the interface.
+        else tuning.interface_advice(vendor),
     ]
     return "\n".join(lines)

@@ -9,9 +9,10 @@ from ringreduce.mpi.library import Vendor
 
 OWNER = "RINGREDUCE_MPI_OWNER"  # Set by the process that took the rank, so that its children know better.
 DESCRIPTOR = "PMI_FD"  # Hydra and srun --mpi=pmi2 reach the rank through this inherited descriptor.
+INIT_PIPE = "RINGRUN_INIT"  # Where a rank tells ringrun's agent that it enters or leaves MPI_Init.
 
 _IDENTITY = (
-    OWNER,
+    *(OWNER, INIT_PIPE),
     *("OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE", "OMPI_MCA_ess", "OMPI_MCA_orte_", "PRTE_LAUNCHED"),
     *("PMIX_NAMESPACE", "PMIX_RANK", "PMIX_ID", "PMIX_SERVER_", "PMIX_HOSTNAME", "PMIX_DSTORE_"),
     *("PMI_", "MPI_LOCAL"),

@@ -53,7 +53,7 @@ def start(
         return choose(MPI.COMM_WORLD)
     together = not MPI.Is_initialized()  # Ranks leave MPI_Init at the same moment.
     if together:
-        _initialise(settings.start_timeout)
+        _initialise(settings.start_timeout, launcher)
     os.environ[launchers.OWNER] = f"{os.getpid()} {_job()}"
     _check(launcher)
     members = choose(MPI.COMM_WORLD)
@@ -140,13 +140,24 @@ def _mismatch(launcher: Launcher, loaded: str) -> RingreduceError:
     )
 
 
-def _initialise(patience: float) -> None:
+def _tell_ringrun(launcher: Launcher | None, event: str) -> None:
+    """Only ringrun can see that a rank for which MPI_Init waits has exited."""
+    if launcher and (path := os.environ.get(launchers.INIT_PIPE)):
+        # A rank in a container does not see the pipe.
+        with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
+            pipe.write(f"{event} {launcher.rank}\n")
+
+
+def _initialise(patience: float, launcher: Launcher | None) -> None:
     from mpi4py import MPI
 
     def remind() -> None:
+        where, advice = socket.gethostname(), ""
+        if not (launchers.INIT_PIPE in os.environ or (launcher and launcher.one_host)):
+            where, advice = devices.summary(), f" If all have: {tuning.interface_advice(_loaded_vendor())}"
         _log.warning(
-            f"MPI has been starting for {patience:g} s on {devices.summary()}. Some rank has not called "
-            f"init() yet. If all have: {tuning.interface_advice(_loaded_vendor())}"
+            f"MPI has been starting for {patience:g} s on {where}. "
+            f"Some rank has not called init() yet.{advice}"
         )
 
     # MPI_Init waits for every rank, and one that is only slow must not be killed. It is called through
@@ -154,9 +165,11 @@ def _initialise(patience: float) -> None:
     reminder = threading.Timer(patience, remind)
     reminder.daemon = True
     reminder.start()
+    _tell_ringrun(launcher, "enters")
     status = ctypes.CDLL(MPI.__file__).MPI_Init_thread(
         None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())
     )
+    _tell_ringrun(launcher, "leaves")
     reminder.cancel()
     if status:
         raise RingreduceError(f"MPI_Init_thread failed on {socket.gethostname()} with code {status}.")

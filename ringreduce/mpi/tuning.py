@@ -39,21 +39,18 @@ def configured(library: Library, environ: Mapping[str, str]) -> dict[str, str]:
 
 def from_arguments(arguments: Sequence[str]) -> dict[str, str]:
     """What mpiexec's arguments set, spelled as variables."""
-    found = {}
-    for flag, name, value in zip(arguments, arguments[1:], [*arguments[2:], ""], strict=False):
-        if flag.lstrip("-") in ("mca", "gmca", "omca"):
-            found[MCA + name] = value
-        elif flag in ("-genv", "-env"):
-            found[name] = value
-        elif flag == "-x" and "=" in name:
-            found.update([(name.partition("=")[0], name.partition("=")[2])])
-    return found
+    triples = zip(arguments, arguments[1:], arguments[2:], strict=False)
+    return {MCA + name: value for flag, name, value in triples if flag.lstrip("-") in ("mca", "gmca", "omca")}
+
+
+def _spelled(names: Sequence[str], variables: Mapping[str, str]) -> str:
+    return " ".join(f"{name.removeprefix(MCA)}={variables[name]}" for name in names)
 
 
 def transport_choice(variables: Mapping[str, str]) -> str:
     """The user's own choice of MPI's transport, if any. Ruling some out, as distributions do, is none."""
     names = [name for name in TRANSPORT_CHOICES if not variables.get(name, "^").startswith("^")]
-    return " ".join(f"{name.removeprefix(MCA)}={variables[name]}" for name in names)
+    return _spelled(names, variables)
 
 
 def forbids_rdma(variables: Mapping[str, str]) -> str:
@@ -61,7 +58,14 @@ def forbids_rdma(variables: Mapping[str, str]) -> str:
     names = [
         name for name in (MCA + "pml", "UCX_TLS", UCX_DEVICES) if variables.get(name, "").startswith("^")
     ]
-    return " ".join(f"{name.removeprefix(MCA)}={variables[name]}" for name in names)
+    return _spelled(names, variables)
+
+
+def forbids_sockets(variables: Mapping[str, str]) -> str:
+    """The exclusions that leave MPI no way between hosts unless it has RDMA."""
+    needed = {MCA + "btl": "tcp", MCA + "pml": "ob1", "UCX_TLS": "tcp"}
+    excluded = {name: variables[name][1:] for name in needed if variables.get(name, "").startswith("^")}
+    return _spelled([name for name in excluded if needed[name] in excluded[name].split(",")], variables)
 
 
 def unset(defaults: Mapping[str, str], library: Library, environ: Mapping[str, str]) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """However a job ends, every process is gone within 10 s, and the status is not 0."""
 
 import signal
+import subprocess
+import time
 
 import pytest
 
 from tests.cluster.tools import assert_no_processes, start_lingering
-from tests.launcher.tools import MPICH, needs_mpich, python
+from tests.launcher.tools import MPICH, await_lines, needs_mpich, python
 
 
 def test_a_failing_rank(cluster):
@@ -48,3 +50,34 @@ def test_a_whole_host_dies(own_cluster):
             getattr(process, step)()
     assert_no_processes(own_cluster)
     assert job.wait(1) == 1 and "host2: the connection was lost" in job.stderr.read()
+
+
+def start_without_init(cluster, seconds):
+    command = [
+        "ringrun",
+        "--silence-seconds",
+        "2",
+        "-H",
+        "host1,host2",
+        "sh",
+        "-c",
+        f"echo up; sleep {seconds}",
+    ]
+    job = cluster.popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    await_lines(job.stdout, 2)
+    return job
+
+
+def test_a_host_freezes_under_ranks_that_never_call_init(own_cluster):
+    job = start_without_init(own_cluster, 300)
+    for process in own_cluster.processes("host2"):
+        process.suspend()
+    assert job.wait(12) == 1 and "host2: it has been frozen or unreachable for 2 s" in job.stderr.read()
+
+
+def test_ctrl_z_is_no_silence(cluster):
+    job = start_without_init(cluster, 4)
+    job.send_signal(signal.SIGTSTP)
+    time.sleep(3.5)
+    job.send_signal(signal.SIGCONT)
+    assert job.wait(20) == 0, job.stderr.read()

@@ -72,6 +72,9 @@ def test_a_link_that_loses_full_size_packets(own_cluster):
         ([], {"OMPI_MCA_btl_tcp_if_exclude": "lo,eno1"}, "with btl_tcp_if_exclude=lo,eno1"),
         ([], {"NCCL_SOCKET_IFNAME": "docker"}, "with NCCL_SOCKET_IFNAME=docker"),
         ([], {"OMPI_MCA_btl": "self,sm"}, "MPI carries no traffic with btl=self,sm"),
+        (["--tcp"], {"OMPI_MCA_btl": "self,sm"}, "MPI carries no traffic with btl=self,sm"),
+        ([], {"OMPI_MCA_btl": "^tcp"}, "MPI carries no traffic with btl=^tcp"),
+        (["--mpi-args", "--mca pml ob1 --no-such-flag"], {}, "ringrun: the job was cut short: mpiexec"),
     ],
 )
 def test_a_users_choice_that_cannot_work_is_refused(cluster, flags, environ, phrase):
@@ -114,3 +117,43 @@ def test_rdma_ports_that_are_up_but_carry_nothing_give_way_to_sockets(own_cluste
         and "mlx5_2:1 (Ethernet)" in done.stderr
     )
     assert "mlx5_1:1" not in done.stderr
+
+
+def test_an_exclusion_that_forgets_loopback(own_cluster):
+    done = launch(own_cluster, "--start-timeout", "8", env={"OMPI_MCA_btl_tcp_if_exclude": "docker0"})
+    assert_refused(done, "write btl_tcp_if_exclude=lo,docker0")
+
+
+def readdress(cluster, script):
+    for number, host in enumerate(cluster.hosts, 1):
+        cluster.shell(f"n={number}; ip address flush dev eth0; {script}", host)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ip address add 10.77.0.$n/32 dev eth0; ip route add 10.77.0.0/24 dev eth0",
+        "ip address add 10.$n.0.5/24 dev eth0; ip route add 10.0.0.0/8 dev eth0",
+        "ip address add 10.77.0.$n/24 dev eth0 label eth0:1",
+        "ip link set eth0 down name net$n; ip link set net$n up; ip address add 10.77.0.$n/24 dev net$n",
+    ],
+    ids=["slash 32", "routed", "labelled", "unequal names"],
+)
+def test_unusual_addresses(own_cluster, script):
+    readdress(own_cluster, script)
+    done = launch(own_cluster)
+    assert ([each["sum"] for each in reports(done)], done.stderr) == ([3, 3], "")
+
+
+def test_an_interface_whose_first_address_is_filtered(own_cluster):
+    readdress(
+        own_cluster,
+        "ip address add 10.60.0.$n/24 dev eth0; ip address add 10.77.0.$n/24 dev eth0; "
+        "ip neighbour add 10.60.0.$((3 - n)) lladdr 02:00:00:00:00:01 dev eth0",
+    )
+    assert_refused(launch(own_cluster, "--start-timeout", "4"), "only the first address of an interface")
+
+
+def test_two_names_of_one_host_are_merged_aloud(cluster):
+    done = cluster.run(["ringrun", "-H", "host1,10.77.0.1", "true"], timeout=30)
+    assert done.returncode == 0 and "host1 and 10.77.0.1 are one host" in done.stderr

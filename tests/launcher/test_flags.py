@@ -1,8 +1,10 @@
 import shlex
+import threading
 
 import pytest
 
 from ringreduce import settings
+from ringreduce.diagnostics.doctor import software
 from ringreduce.launcher import cli, flags, plan
 
 HOROVOD_STYLE = """\
@@ -97,6 +99,8 @@ def test_check_build_finds_mpi(capsys):
         ("-np 1 --config-file absent true", "absent: No such file"),
         ("-np 1 -i absent true", "ssh key absent"),
         ('-np 1 --mpi-args "\'" true', "No closing quotation"),
+        ("-np 1 --mpi-args -- true", "--mpi-args needs a value"),
+        ("-np 1 --fusion-threshold-mb 1e308 true", "must be a number of MiB"),
     ],
 )
 def test_usage_errors(line, message, capsys):
@@ -146,3 +150,28 @@ def test_config_errors_give_the_line(tmp_path, capsys, text, message):
     (tmp_path / "c.yaml").write_text(text)
     assert cli.main(["--dry-run", "-np", "1", "--config-file", "c.yaml", "true"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_slots_is_short_for_slots_per_host():
+    assert flags.parse(["--slots", "4", "true"]).slots_per_host == 4
+
+
+def test_an_endless_timeout_fits_a_timer():
+    assert planned("-np 1 --start-timeout 1e12 true").start_timeout < threading.TIMEOUT_MAX
+
+
+@pytest.mark.parametrize("prefix", settings.PREFIXES)
+def test_an_exported_setting_beats_the_config_file(tmp_path, prefix):
+    (file := tmp_path / "flags.yaml").write_text("fusion_threshold_mb: 64\n")
+    made = planned(f"-np 1 --config-file {file} -x {prefix}FUSION_THRESHOLD=0 true")
+    assert settings.load(made.exports).fusion_threshold == 0
+
+
+def test_an_exported_variable_without_effect_costs_one_line(capsys):
+    assert cli.main(["--dry-run", "-np", "1", "-x", "HOROVOD_CYCLE_TIME=5", "true"]) == 0
+    assert "HOROVOD_CYCLE_TIME has no effect" in capsys.readouterr().err
+
+
+def test_check_build_is_the_doctors_short_form(capsys):
+    assert cli.main(["--check-build"]) == 0
+    assert capsys.readouterr().out.splitlines() == list(software.short_form())

@@ -56,7 +56,12 @@ def test_an_error_gives_the_line(hostfile, line, problem):
 
 
 @pytest.mark.parametrize(
-    ("data", "problem"), [(b"# none\n", "names no host"), ("a".encode("utf-16"), "UTF-8")]
+    ("data", "problem"),
+    [
+        (b"# none\n", "names no host"),
+        ("a".encode("utf-16"), "line 1: .*UTF-8"),
+        (b"\xef\xbb\xbfa\nb # caf\xe9\n", "line 2: .*Save the hostfile as UTF-8"),
+    ],
 )
 def test_files_without_hosts(hostfile, data, problem):
     with pytest.raises(LaunchError, match=problem):

@@ -176,3 +176,10 @@ def test_ranks_do_not_outlive_a_killed_agent(started, request):
     agent.kill()
     assert job.wait(10) == 1 and "agent" in job.stderr.read()
     assert_empties(lambda: alive(processes))
+
+
+def test_horovods_usual_mpi_arguments(tmp_path):
+    arguments = f"-bind-to none -map-by slot -x LD_LIBRARY_PATH=/new -x PATH -x NOT_SET -wdir {tmp_path}"
+    code = "report([os.getcwd(), *(os.environ[name] for name in ('LD_LIBRARY_PATH', 'IFS', 'OPTIND'))])"
+    done = ringrun("-np", "2", "--mpi-args", arguments, *python(code), env={"IFS": "x", "OPTIND": "7"})
+    assert reports(done) == [[str(tmp_path), "/new", "x", "7"]] * 2

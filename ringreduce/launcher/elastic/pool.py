@@ -140,7 +140,7 @@ class Pool:
             if link:
                 await self._close(link)
         else:
-            link.send("keep", state_dir=self._terms.state_dir, silence=self._terms.silence)
+            link.send("keep", state_dir=self._terms.state_dir)
             link.expect_pulse(self._terms.silence)
             self._ready[host.name] = link
             link.lost.add_done_callback(lambda _: self._lose(link))

@@ -11,6 +11,7 @@ from ringreduce.launcher.job import Output
 _TRIES = 3
 _TRIES_IF_KILLED = 6  # Pre-emption comes in bursts, and gives no sign that the script is at fault.
 _REPEATS = 2  # A script may commit this often on its way back to where it was.
+_TRIES_IF_CRAWLING = 10  # A random number or a time makes even those commits differ from the last.
 _TAIL = 16_000
 
 
@@ -21,10 +22,13 @@ class Retries:
         self._commit: Header | None = None
         self._symptoms: Counter[str] = Counter()
         self._hosts: Counter[str] = Counter()
+        self._crawling: Counter[str] = Counter()  # The symptoms since a launch got beyond _REPEATS.
 
     def reached(self, commit: Header | None) -> None:
         before, self._commit = self._commit, commit
         gained = commit.number - before.number if commit and before else commit.number if commit else 0
+        if gained > _REPEATS:
+            self._crawling.clear()
         if gained > _REPEATS or (gained > 0 and commit and before and commit.mark != before.mark):
             self._symptoms.clear()
             self._hosts.clear()
@@ -34,7 +38,12 @@ class Retries:
         self._symptoms[failure.symptom] += 1
         self._hosts.update(failure.hosts)
         times = self._symptoms[failure.symptom]
-        return times if times >= (_TRIES_IF_KILLED if failure.status > 128 else _TRIES) else None
+        if failure.status > 128:
+            return times if times >= _TRIES_IF_KILLED else None
+        self._crawling[failure.symptom] += 1
+        if self._crawling[failure.symptom] >= _TRIES_IF_CRAWLING:
+            return _TRIES_IF_CRAWLING
+        return times if times >= _TRIES else None
 
     def suspects(self) -> list[str]:
         """The hosts on which it went wrong more than once."""
