@@ -100,6 +100,11 @@ class Activity:
             "stack": stacks.of_threads(_threads_that_count()) if question["stacks"] else [],
         }
 
+    def glimpse(self, question: Message) -> Message:
+        """Only the stacks. answer() reads files, and among busy threads each read costs a turn at the GIL."""
+        stack = stacks.of_threads(_essential_threads() | submitters.copy().keys(), with_source=False)
+        return {"kind": "glimpse", "question": question["question"], "stack": stack}
+
     def departed(self) -> set[int]:
         """The ranks whose leaving has made an operation fail."""
         return self._departed | {each.stranded[0] for each in list(self.coordinators) if each.stranded}

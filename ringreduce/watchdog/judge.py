@@ -217,6 +217,8 @@ class Judge:
             self._examined = suspects
         unchanged = {rank for rank, episode in suspects if self._records[rank].episode == episode}
         if caught := survey.deadlocked(unchanged):
+            # Those that came a moment later belong in the report too.
+            caught |= survey.deadlocked(set(self._ranks(lambda record: record.stuck_since is not None)))
             self._end("deadlock", caught, reports.deadlock(survey, caught))
 
     async def _check_stall(self) -> None:

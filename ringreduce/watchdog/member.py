@@ -194,6 +194,8 @@ class Member:
 
     def _obey(self, order: Message) -> None:
         if order["kind"] == "ask":
+            if order["stacks"]:
+                self.say(self.activity.glimpse(order))
             self.say(self.activity.answer(order))
         elif order["kind"] == "heard":
             self.heard.set()

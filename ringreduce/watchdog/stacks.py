@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from types import FrameType
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_FRAMES = 24
 
 
-def of_threads(idents: Collection[int]) -> list[str]:
+def of_threads(idents: Collection[int], with_source: bool = True) -> list[str]:
     """The main thread is always shown, and first: after the script's end it runs the exit handlers."""
     frames = sys._current_frames()
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     lines = []
     for ident in [*names, *frames.keys() - names.keys()]:
         if (ident in idents or ident == threading.main_thread().ident) and ident in frames:
-            stack = traceback.extract_stack(frames[ident])
-            while len(stack) > 1 and stack[-1].filename.startswith((PACKAGE, threading.__file__)):
-                stack.pop()
-            while len(stack) > 1 and stack[0].filename == threading.__file__:
-                del stack[0]
             lines.append(f"{names.get(ident, 'A native thread')} (most recent call last):")
-            lines += "".join(traceback.format_list(stack[-_MOST_FRAMES:])).splitlines()
+            lines += _calls(frames[ident], with_source)
     return lines
+
+
+def _calls(innermost: FrameType, with_source: bool) -> Iterator[str]:
+    stack: list[tuple[str, int, str]] = []
+    for frame, line in traceback.walk_stack(innermost):
+        file = frame.f_code.co_filename
+        is_plumbing = file == threading.__file__ or (not stack and file.startswith(PACKAGE))
+        if not is_plumbing or not (stack or frame.f_back):
+            stack.append((file, line, frame.f_code.co_name))
+        if len(stack) == _MOST_FRAMES:
+            break
+    for file, line, name in reversed(stack):
+        yield f'  File "{file}", line {line}, in {name}'
+        if with_source and (source := linecache.getline(file, line or 0).strip()):
+            yield f"    {source}"
 
 
 def from_dump(dump: str) -> list[str]:

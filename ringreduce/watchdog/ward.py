@@ -14,6 +14,7 @@ from ringreduce.watchdog.network import BROKEN, Line
 from ringreduce.watchdog.plan import Message, Timing
 
 GIL_PATIENCE = 1.0  # Seconds in which a rank beats but does not answer, before its GIL counts as held.
+_NOTICEABLE_TICKS = 5  # Of CPU time, in hundredths of a second. Waiting for the GIL takes less.
 
 
 class Ward:
@@ -31,10 +32,20 @@ class Ward:
         self._silent_for = 0.0
         self._question: int | None = None  # The one that it has yet to answer.
         self._unanswered_for = 0.0
+        self._glimpse: list[str] | None = None  # Its stacks, if it has got as far as that.
+        self._answering = False  # Perhaps an earlier question, with the source on a slow disk.
+        self._cpu_when_asked: dict[str, int] = {}
 
     async def hear_talk(self, line: Line) -> None:
         self._talk = line
         async for message in line.messages():
+            self._answering = message["kind"] == "glimpse" or (
+                self._answering and message["kind"] != "answer"
+            )
+            if message["kind"] == "glimpse":
+                if message["question"] == self._question:
+                    self._glimpse = message["stack"]
+                continue
             if message["kind"] == "detached":
                 self.gone = True
             elif message["kind"] == "exiting":
@@ -61,7 +72,7 @@ class Ward:
                     self._exiting = True
                     self._tell({"kind": "status", "code": (await line.reader.readexactly(1))[0]})
                 elif byte == plan.DUMPED:
-                    self._answer_for_it(stacks.from_dump(dump.decode(errors="replace")))
+                    self._answer_for_it(stacks.from_dump(dump.decode(errors="replace")), holds_gil=True)
                     dump.clear()
                 else:
                     dump.append(byte)
@@ -86,6 +97,7 @@ class Ward:
                 self._talk.send(order)
             if order["kind"] == "ask":
                 self._question, self._unanswered_for = order["question"] if order["stacks"] else None, 0.0
+                self._glimpse, self._cpu_when_asked = None, self._cpu_ticks() if order["stacks"] else {}
 
     def catches_sigterm(self) -> bool:
         caught = self._read("status").partition("SigCgt:")[2].split()
@@ -108,15 +120,28 @@ class Ward:
         if self._silent_for > self._timing.quiet:
             self._tell({"kind": "awake"})
         self._silent_for = 0.0
-        # A dump reads frames without the GIL, which is safe only while they stand still.
         if self._question is not None and self._pulse and not self._exiting:
             before, self._unanswered_for = self._unanswered_for, self._unanswered_for + self._timing.tick
-            if before <= GIL_PATIENCE < self._unanswered_for:
-                self._pulse.write(plan.DUMP)
+            if self._glimpse is not None and self._unanswered_for > GIL_PATIENCE:
+                self._answer_for_it(self._glimpse, holds_gil=False)
+            elif before <= GIL_PATIENCE < self._unanswered_for and not self._frames_may_move():
+                self._pulse.write(plan.DUMP)  # It reads frames without the GIL, and crashes if they move.
 
-    def _answer_for_it(self, stack: list[str]) -> None:
+    def _frames_may_move(self) -> bool:
+        """Silence may also mean that several threads are busy, and the watchdog's has not had its turn."""
+        used = [ticks - self._cpu_when_asked.get(task, 0) for task, ticks in self._cpu_ticks().items()]
+        return self._answering or (sum(used) >= _NOTICEABLE_TICKS and max(used) < sum(used) / 2)
+
+    def _cpu_ticks(self) -> dict[str, int]:
+        """Of each thread."""
+        with contextlib.suppress(OSError):
+            tasks = os.listdir(f"/proc/{self._pid}/task")
+            return {task: sum(map(int, self._stat(f"task/{task}/stat")[11:13])) for task in tasks}
+        return {}
+
+    def _answer_for_it(self, stack: list[str], holds_gil: bool) -> None:
         if self._question is not None:
-            self._tell({"kind": "answer", "question": self._question, "holds_gil": True, "stack": stack})
+            self._tell({"kind": "answer", "question": self._question, "holds_gil": holds_gil, "stack": stack})
             self._question = None
 
     def _vanish(self, code: int | None) -> None:
@@ -126,11 +151,15 @@ class Ward:
 
     def _exit_code(self) -> int | None:
         """As in subprocess. It can be read only until the rank's parent has collected it."""
-        fields = self._read("stat").rpartition(")")[2].split()
+        fields = self._stat("stat")
         status = int(fields[49]) if len(fields) > 49 else 0
         with contextlib.suppress(ValueError):
             return os.waitstatus_to_exitcode(status) or None
         return None
+
+    def _stat(self, name: str) -> list[str]:
+        """The fields after the command's name."""
+        return self._read(name).rpartition(")")[2].split()
 
     def _read(self, name: str) -> str:
         try:

@@ -30,6 +30,29 @@ def test_a_call_that_holds_the_gil_is_shown_and_left_to_finish():
         assert "in a call that holds the GIL" in report and f"line {job.line('PyDLL')}, in evaluate" in report
 
 
+@pytest.mark.parametrize("threads", [4, 32])
+def test_busy_threads_are_not_taken_for_a_held_gil(threads):
+    source = f"""
+        def descend(depth):
+            return depth and descend(depth - 1)
+        def work():
+            start.wait()
+            while time.monotonic() < end:
+                descend(900)
+        start, end = threading.Event(), time.monotonic() + 5
+        workers = [threading.Thread(target=work) for _ in range({threads} * rank)]
+        for each in workers:
+            each.start()
+        start.set()
+        for each in workers:
+            each.join()
+        hvd.barrier()
+        """
+    with Job.of(2, source, seconds(warning=0.5, shutdown=0)) as job:
+        assert_unharmed(job)
+        assert job.reports() and "holds the GIL" not in job.output, job.output
+
+
 def test_helper_threads_that_submit_late():
     source = """
         def helper(name, warm):

@@ -36,6 +36,16 @@ def test_operations_that_can_never_match(launcher, transport):
         assert job.verdict() == {"cause": "deadlock", "ranks": [0, 1, 2, 3]}
 
 
+def test_a_rank_that_comes_late_to_a_deadlock_is_listed_too():
+    source = """
+        time.sleep(1.0 * (rank == 2))
+        hvd.allreduce(1.0, name="abc"[rank])
+        """
+    with Job.of(3, source, seconds(warning=9)) as job:
+        assert job.wait(15) != 0 and job.verdict() == {"cause": "deadlock", "ranks": [0, 1, 2]}, job.output
+        assert "rank 2  allreduce 'c'" in job.reports()[0]
+
+
 def test_a_deadlock_through_a_process_set_and_a_pair_while_another_rank_works():
     source = """
         first, second = hvd.add_process_set([0, 1]), hvd.add_process_set([0, 2])
