@@ -177,6 +177,8 @@ def _read_mpi_arguments(options: argparse.Namespace) -> None:
     """Variables among them count as our own -x, since the ranks are not mpiexec's children."""
     words = _words("--binding-args", options.binding_args) + _words("--mpi-args", options.mpi_args)
     entries, options.mpi_arguments = mpiexec.split_variables(words)
+    if counts := {"-n", "--n", "-np", "--np"}.intersection(options.mpi_arguments):
+        raise LaunchError(f"give {min(counts)} to ringrun itself, and not in --mpi-args.", USAGE)
     # mpiexec passes over a name that is not set, and Horovod's usual line relies on that.
     options.exports = [each for each in entries if "=" in each or each in os.environ] + options.exports
 

@@ -1,5 +1,6 @@
 """Ways in which a job on one host could hang, or lose output or an explanation."""
 
+import re
 import subprocess
 
 import psutil
@@ -61,7 +62,7 @@ def test_a_slow_filter_of_a_ranks_output_may_finish():
 
 def test_what_mpi_says_about_a_failing_rank_is_shown():
     done = ringrun("-np", "2", "-x", "OMPI_MCA_pml=absent", *python("start()"))
-    assert done.returncode and "absent" in done.stderr
+    assert done.returncode and re.search(r"^\[mpi\] .*absent", done.stderr, re.MULTILINE), done.stderr
 
 
 def test_a_missing_interpreter_is_not_a_missing_command(tmp_path):

@@ -99,6 +99,7 @@ def test_check_build_finds_mpi(capsys):
         ("-np 1 --config-file absent true", "absent: No such file"),
         ("-np 1 -i absent true", "ssh key absent"),
         ('-np 1 --mpi-args "\'" true', "No closing quotation"),
+        ("-np 2 --mpi-args '-np 3' true", "give -np to ringrun itself"),
         ("-np 1 --mpi-args -- true", "--mpi-args needs a value"),
         ("-np 1 --fusion-threshold-mb 1e308 true", "must be a number of MiB"),
     ],
