@@ -155,6 +155,7 @@ class Judge:
             if not self._has_victims():
                 self._adjourned = True
                 return
+            at_work = any(not self._records[rank].exiting for rank in self._survivors())
             survey = await self._survey(stacks=False, patience=_INQUEST_PATIENCE)
             waiting = [rank for rank in self._survivors() if survey.waits(rank, stranded=True)]
             leaving = (self._records[rank] for rank in culprits)
@@ -163,8 +164,7 @@ class Judge:
             ):
                 break
         # The launcher says all there is to say of an exit that keeps nobody waiting.
-        sudden = any(self._records[rank].raised or not self._records[rank].between_jobs for rank in culprits)
-        at_work = any(not self._records[rank].exiting for rank in self._survivors())
+        sudden = any(self._records[rank].ended_suddenly for rank in culprits)
         needed = waiting or self._abrupt or (sudden and at_work)
         self._end("died", culprits, reports.death(survey, culprits) if needed else "")
 

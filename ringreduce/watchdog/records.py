@@ -38,6 +38,10 @@ class Record:
         return bool(self.code) or (self.gone and self.code is None and not self.between_jobs)
 
     @property
+    def ended_suddenly(self) -> bool:
+        return bool(self.raised) or not self.between_jobs or (self.code or 0) < 0
+
+    @property
     def running(self) -> bool:
         return self.watched and not (self.gone or self.lost) and self.silent_since is None
 

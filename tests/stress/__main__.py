@@ -34,7 +34,7 @@ def launch(seed, programs):
         assert "WRONG" not in job.output and "Traceback" not in job.output, job.output
         if fault == "freeze" or job.verdict():  # A launcher that sees a death may end the job first.
             assert job.verdict() == {"cause": cause, "ranks": [victim]}, f"{job.verdict()}\n{job.output}"
-            assert job.reports()[-1].startswith(f"rank {victim} on "), job.output
+            assert job.reports() and job.reports()[-1].startswith(f"rank {victim} on "), job.output
         assert f"rank {victim} " in job.output.rpartition("is process")[2], job.output
     return fault
 
