@@ -103,9 +103,9 @@ class Tiles {
 
   static V apply(V a, V b) {
     if constexpr (op == Operation::min) {
-      return (b < a) | (b != b) ? b : a;  // NaN wins, as in NumPy and PyTorch.
+      return ((b < a) | (b != b)) ? b : a;  // NaN wins, as in NumPy and PyTorch.
     } else if constexpr (op == Operation::max) {
-      return (b > a) | (b != b) ? b : a;
+      return ((b > a) | (b != b)) ? b : a;
     } else if constexpr (kFloat) {
       return op == Operation::sum ? a + b : a * b;
     } else {

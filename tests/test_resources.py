@@ -41,12 +41,14 @@ def test_memory_is_flat_over_100_000_unique_names():
             for number in numbers:
                 handle = hvd.allreduce_async(np.ones(1 + number % 5000), name=f"operation {number}")
                 hvd.synchronize(handle)
-            return psutil.Process().memory_info().rss
+            return np.array([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
         warm = run(range(20_000))
-        print("growth", run(range(20_000, 120_000)) - warm)
+        print("bytes {} objects {}".format(*run(range(20_000, 120_000)) - warm))
         """
-    assert max(figures(run_script(2, source, timeout=200), "growth")) < 1 << 20
+    job = run_script(2, source, timeout=200)
+    assert max(figures(job, "objects")) < 500
+    assert max(figures(job, "bytes")) < 2 << 20  # It wanders by a megabyte either way.
 
 
 @pytest.mark.parametrize(("env", "passes"), [({}, 1), ({}, 2), ({"RINGREDUCE_TRANSPORT": "ring"}, 1)])
