@@ -3,7 +3,9 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,6 +15,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 namespace ringreduce::pulse {
 namespace {
@@ -29,6 +32,25 @@ void say(Bytes... bytes) {
   errno = saved;
 }
 
+// The handler reads Python's frames without the GIL, and crashes if they move. So it runs in a process
+// of its own that shares our memory, where a crash costs only the stacks.
+void dump_stacks(int dump_signal) {
+  auto run = [](void* number) {
+    sigset_t faults;
+    sigemptyset(&faults);
+    for (int fault : {SIGSEGV, SIGBUS}) {
+      signal(fault, _exit);
+      sigaddset(&faults, fault);
+    }
+    sigprocmask(SIG_UNBLOCK, &faults, nullptr);
+    return kill(getpid(), *static_cast<int*>(number));
+  };
+  std::vector<char> stack(256 << 10);
+  // It sends no SIGCHLD, so the program's own wait() never sees it.
+  pid_t child = clone(run, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK, &dump_signal);
+  if (child > 0) waitpid(child, nullptr, __WCLONE);
+}
+
 void beat(int milliseconds, int dump_signal) {
   sigset_t others;
   sigfillset(&others);
@@ -41,7 +63,7 @@ void beat(int milliseconds, int dump_signal) {
     if (read(orders.fd, &order, 1) <= 0) return;
     if (order == kExit) _exit(1);
     if (order == kDump) {
-      raise(dump_signal);
+      dump_stacks(dump_signal);
       say(kDumped);
     }
   }

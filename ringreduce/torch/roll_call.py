@@ -76,7 +76,7 @@ class Roll(NamedTuple):
 
 def start(own: Answer, coordinator: Coordinator, wake: bool) -> Allreduce:
     answers = np.array((*own, *[-value for value in own]), np.int64)
-    return _submit(answers, "the optimizers' roll call", coordinator, wake)
+    return _submit(answers, "gradients, at the end of backward() or in step()", coordinator, wake)
 
 
 def hear(request: Allreduce, coordinator: Coordinator) -> Roll:
@@ -88,7 +88,7 @@ def hear(request: Allreduce, coordinator: Coordinator) -> Roll:
 
 def largest(values: NDArray[np.int32], coordinator: Coordinator) -> None:
     """Replace each value with the largest that any rank has."""
-    coordinator.wait(_submit(values, "the optimizers' census", coordinator, wake=False))
+    coordinator.wait(_submit(values, "which gradients the ranks have", coordinator, wake=False))
 
 
 def _submit(values: np.ndarray, name: str, coordinator: Coordinator, wake: bool) -> Allreduce:

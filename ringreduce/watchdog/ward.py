@@ -125,7 +125,7 @@ class Ward:
             if self._glimpse is not None and self._unanswered_for > GIL_PATIENCE:
                 self._answer_for_it(self._glimpse, holds_gil=False)
             elif before <= GIL_PATIENCE < self._unanswered_for and not self._frames_may_move():
-                self._pulse.write(plan.DUMP)  # It reads frames without the GIL, and crashes if they move.
+                self._pulse.write(plan.DUMP)  # It reads frames without the GIL, and fails if they move.
 
     def _frames_may_move(self) -> bool:
         """Silence may also mean that several threads are busy, and the watchdog's has not had its turn."""
