@@ -13,7 +13,7 @@ import numpy as np
 from ringreduce import runtime
 from ringreduce.collectives.objects import allgather_object
 from ringreduce.keras import internals, variables
-from ringreduce.keras.optimizer import distribution_of, innermost
+from ringreduce.keras.optimizer import innermost
 from ringreduce.process_sets import global_process_set
 
 Logs = dict[str, Any] | None
@@ -59,21 +59,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         model.train_function = build_and_train
 
     def _broadcast(self) -> None:
-        model, optimizer = self.model, self.model.optimizer
-        weights = variables.without(model.weights, self.local_variables)
-        if distribution := distribution_of(optimizer):
-            weights = distribution.reducer.shared(weights)
-        state = []
-        if optimizer is not None:
-            if any(allgather_object(optimizer.built, "the optimizer is built")):
-                internals.build(optimizer, model.trainable_weights)
-            state = variables.without(optimizer.variables, internals.accumulators(innermost(optimizer)))
-            # Keras names a variable's optimizer state after it.
-            local = tuple(
-                each.path.replace("/", "_") + "_" for each in variables.without(model.weights, weights)
-            )
-            state = [each for each in state if not each.name.startswith(local)]
-        variables.broadcast(weights + state, self.root_rank, global_process_set)
+        variables.broadcast_model(self.model, self.local_variables, self.root_rank, global_process_set)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]

@@ -6,12 +6,14 @@ after the whole list, in any fit() with a distributed optimizer or a BroadcastGl
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from keras.callbacks import CallbackList
 
+from ringreduce import runtime
+from ringreduce.collectives import control
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.diagnostics import replicas
@@ -22,12 +24,16 @@ from ringreduce.keras.optimizer import distribution_of
 from ringreduce.process_sets import ProcessSet, global_process_set
 
 _NOBODY = np.iinfo(np.int64).max
+_FIRST_CHECK = 3
+
+_uneven: list[_Fit] = []  # Those that wait for join().
 
 
 class _Fit:
     def __init__(self, callbacks: Any, process_set: ProcessSet) -> None:
         self._callbacks, self._process_set = callbacks, process_set
         self._model = internals.model_of(callbacks)
+        self._coordinator = process_set.coordinator()
         self._steps = 0
         self._stopped_by: int | None = None
 
@@ -40,29 +46,47 @@ class _Fit:
     def end_batch(self) -> None:
         self._steps += 1
         if replicas.is_due(self._steps):
-            model = self._callbacks.model
-            own = variables.fingerprints(self._shared(model.trainable_weights), model.optimizer)
-            replicas.check(list(own), self._steps, self._process_set.coordinator())
+            self._compare()
         self.vote()
 
     def vote(self) -> None:
         if self._stopped_by is None:
-            rank = self._process_set.coordinator().group.job_rank
+            rank = self._coordinator.group.job_rank
             (first,) = self._least([rank if self._model.stop_training else _NOBODY], "stop training")
             self._stopped_by = None if first == _NOBODY else first
         if self._stopped_by is not None:
             self._model.stop_training = True
 
     def end(self) -> None:
-        if self._stopped_by is not None:  # That rank may have gone back to its best weights.
-            weights = self._shared(self._callbacks.model.weights)
-            variables.broadcast(weights, self._stopped_by, self._process_set)
+        model = self._callbacks.model
+        if (root := self._rank_with_the_final_weights()) is not None:
+            weights = variables.shared(model, model.weights, self._local())
+            variables.broadcast(weights, root, self._process_set)
+        # Without the callback, a short fit() may only be building the model for a broadcast.
+        too_short = 0 < self._steps < _FIRST_CHECK and _broadcasts(self._callbacks)
+        if too_short and runtime.current_job().settings.check_replicas:
+            self._compare()
 
-    def _shared(self, weights: list[Any]) -> list[Any]:
-        for callback in _broadcasts(self._callbacks):
-            weights = variables.without(weights, callback.local_variables)
-        distribution = distribution_of(self._model.optimizer)
-        return distribution.reducer.shared(weights) if distribution else weights
+    def catch_up(self, last_ranks: Mapping[ProcessSet, int]) -> None:
+        if self._coordinator.open:
+            root = last_ranks[self._process_set]
+            variables.broadcast_model(self._model, self._local(), root, self._process_set)
+
+    def _rank_with_the_final_weights(self) -> int | None:
+        """EarlyStopping goes back to its best weights at the end, whether or not it has stopped fit()."""
+        rank = self._coordinator.group.job_rank
+        restores = any(getattr(each, "restore_best_weights", False) for each in self._callbacks.callbacks)
+        claims = [restores and rank == self._stopped_by, restores, rank == self._stopped_by]
+        ranks = self._least([rank if claim else _NOBODY for claim in claims], "the final weights")
+        return next((each for each in ranks if each != _NOBODY), None)
+
+    def _compare(self) -> None:
+        model = self._callbacks.model
+        weights = variables.shared(model, model.trainable_weights, self._local())
+        replicas.check(list(variables.fingerprints(weights, model.optimizer)), self._steps, self._coordinator)
+
+    def _local(self) -> list[Any]:
+        return [each for callback in _broadcasts(self._callbacks) for each in callback.local_variables]
 
     def _least(self, values: list[int], name: str) -> list[int]:
         (least,) = Reduction(self._process_set, ReduceOp.Min).run(ARRAYS, [np.array(values, np.int64)], name)
@@ -78,8 +102,19 @@ def _begin(callbacks: Any, _: None) -> None:
     distribution = distribution_of(getattr(internals.model_of(callbacks), "optimizer", None))
     if distribution or _broadcasts(callbacks):
         process_set = distribution.reducer.process_set if distribution else global_process_set
-        if process_set.included() is not False and (fit := _Fit(callbacks, process_set)).is_even():
+        if process_set.included() is False:
+            return
+        if (fit := _Fit(callbacks, process_set)).is_even():
             callbacks.ringreduce_fit = fit
+        else:
+            _uneven.append(fit)
+
+
+@control.after_join.append
+def _catch_up(last_ranks: Mapping[ProcessSet, int]) -> None:
+    """A rank that ran out of batches has missed the last updates."""
+    while _uneven:
+        _uneven.pop(0).catch_up(last_ranks)
 
 
 def _if_distributed(action: Callable[[_Fit], None]) -> Callable[[Any, None], None]:

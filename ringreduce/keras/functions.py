@@ -10,7 +10,7 @@ import keras
 
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
-from ringreduce.keras import backends
+from ringreduce.keras import backends, internals, saved
 from ringreduce.keras.optimizer import distribute
 from ringreduce.keras.reducer import Reducer
 from ringreduce.process_sets import ProcessSet, global_process_set
@@ -70,13 +70,23 @@ def load_model(
     legacy_opts: bool = False,
     **options: Any,
 ) -> Any:
-    """A saved model whose optimizer has its state and is distributed anew, with these `options`."""
+    """A saved model whose optimizer has its state and is distributed as it was, but for these `options`."""
     if legacy_opts:
         raise ValueError("Keras 3 has no legacy optimizers. Leave out legacy_opts.")
     classes = {each.__name__: each for each in custom_optimizers or ()}
     model = keras.saving.load_model(filepath, custom_objects={**classes, **(custom_objects or {})})
-    if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression, **options)
+    if getattr(model, "optimizer", None) is None:
+        return model
+    options = saved.options_of(model.optimizer) | options
+    if options.pop("had_process_set", False) and "process_set" not in options:
+        raise ValueError(
+            f"The optimizer in {filepath} was distributed over a process set, which a file cannot hold. "
+            "Pass process_set to load_model()."
+        )
+    local_places = options.pop("local_places", ())
+    DistributedOptimizer(model.optimizer, compression=compression, **options)
+    for place in local_places:
+        model.optimizer.register_local_var(internals.variables_to_train(model.optimizer)[place])
     return model
 
 

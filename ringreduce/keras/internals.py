@@ -52,10 +52,14 @@ def model_of(callback: Any) -> Any:
     return callback._model
 
 
+def layers_of(model: Any) -> list[Any]:
+    """At any depth."""
+    return list(model._flatten_layers(include_self=False))
+
+
 def is_built(model: Any) -> bool:
     """A model that only holds others, such as a GAN, is never built itself."""
-    layers = model._flatten_layers(include_self=False)
-    return bool(model.built or (model.weights and all(layer.built for layer in layers)))
+    return bool(model.built or (model.weights and all(layer.built for layer in layers_of(model))))
 
 
 def build_from(model: Any, batch: Any) -> bool:

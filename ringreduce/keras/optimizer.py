@@ -19,7 +19,7 @@ class Distribution:
     def __init__(self, optimizer: Any, reducer: Reducer, sums_passes: bool) -> None:
         self.reducer = reducer
         self._optimizer = optimizer
-        self._sums_passes = sums_passes
+        self.sums_passes = sums_passes
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
         optimizer, reducer = self._optimizer, self.reducer
@@ -48,7 +48,7 @@ class Distribution:
             scale = optimizer.loss_scale_factor or 1  # Keras divides by it before it adds.
             totals = [g + earlier.value * scale for g, earlier in zip(own, accumulators, strict=True)]
             totals = self.reducer.reduce_once(totals, [natives[index] for index in places])
-            return [total * passes for total in totals] if self._sums_passes else totals
+            return [total * passes for total in totals] if self.sums_passes else totals
 
         for index, gradient in zip(places, backend.cond([last], reduce, lambda: own), strict=True):
             gradients[index] = gradient
@@ -58,7 +58,15 @@ class Distribution:
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
-    return getattr(innermost(optimizer), "ringreduce_distribution", None)
+    """Its own, or else that of one of its parts."""
+    inner = innermost(optimizer)
+    found = (getattr(each, "ringreduce_distribution", None) for each in (inner, *_parts(inner)))
+    return next(filter(None, found), None)
+
+
+def _parts(optimizer: Any) -> list[Any]:
+    """The optimizers to which a MultiOptimizer hands its variables."""
+    return list(getattr(optimizer, "optimizers", ()))
 
 
 def innermost(optimizer: Any) -> Any:
@@ -84,7 +92,17 @@ def distribute(optimizer: Any, reducer: Reducer, passes: int, average_passes: bo
             "For Adasum of the gradients, use DistributedGradientTape(tape, op=Adasum)."
         )
     inner = innermost(optimizer)
-    if check_passes(passes) > 1 and inner.gradient_accumulation_steps != passes:
+    if any(map(distribution_of, _parts(inner))):
+        raise ValueError(
+            f"The parts of this {type(inner).__name__} are distributed already, so gradients would be "
+            "reduced twice. Wrap either the whole or its parts."
+        )
+    if check_passes(passes) > 1 and hasattr(inner, "optimizers"):
+        raise ValueError(
+            f"A {type(inner).__name__} cannot add up passes. Leave out backward_passes_per_step, and give "
+            "its parts gradient_accumulation_steps."
+        )
+    if passes > 1 and inner.gradient_accumulation_steps != passes:
         if inner.built or inner.gradient_accumulation_steps:
             raise ValueError(
                 f"backward_passes_per_step={passes} needs an optimizer that is not yet built and has no "

@@ -45,8 +45,8 @@ class Reducer:
             raise ValueError(f"local_layers must be a Keras layer or a list of them, not {local_layers!r}.")
         self.backend, self.process_set = backend, process_set
         self.how = Reduction(process_set, op, 1 / predivide, predivide)
-        self._compression, self._sparse_as_dense = compression, sparse_as_dense
-        self._scale_local_gradients = scale_local_gradients
+        self._compression, self.sparse_as_dense = compression, sparse_as_dense
+        self.scale_local_gradients = scale_local_gradients
         self._local: list[Any] = []
 
     def keep_local(self, variable: Any) -> None:
@@ -95,7 +95,7 @@ class Reducer:
         results = [own if new is None else new for own, new in zip(gradients, fresh, strict=True)]
         if places := [index for index, verdict in enumerate(verdicts) if verdict is None]:
             unsure, theirs = [gradients[i] for i in places], [variables[i] for i in places]
-            if self._sparse_as_dense:
+            if self.sparse_as_dense:
                 unsure = list(map(self.backend.dense, unsure))
             differ = self.backend.differ(unsure, self.process_set)
             settled = self.backend.cond([differ], lambda: self.reduce(unsure, theirs), lambda: unsure)
@@ -114,9 +114,9 @@ class Reducer:
             if gradient is None:
                 continue
             if index not in shared:
-                if self._scale_local_gradients:
+                if self.scale_local_gradients:
                     results[index] = backend.share(gradient, self.process_set)
-            elif backend.is_sparse(gradient) and not self._sparse_as_dense:
+            elif backend.is_sparse(gradient) and not self.sparse_as_dense:
                 results[index] = backend.allreduce_sparse(gradient, self.how, f"sparse gradient {index}")
             else:
                 dense.append(index)

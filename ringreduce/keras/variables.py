@@ -10,8 +10,10 @@ import numpy as np
 
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.broadcast import Broadcast
+from ringreduce.collectives.objects import allgather_object
 from ringreduce.diagnostics import replicas
-from ringreduce.keras import backends
+from ringreduce.keras import backends, internals
+from ringreduce.keras.optimizer import distribution_of, innermost
 from ringreduce.process_sets import ProcessSet
 
 _CURE = (
@@ -40,8 +42,30 @@ def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet)
             variable.assign(value)
 
 
+def shared(model: Any, weights: Sequence[Any], local: Sequence[Any]) -> list[Any]:
+    """Without `local`, and without those that the model's optimizer keeps local."""
+    distribution = distribution_of(model.optimizer)
+    return without(distribution.reducer.shared(weights) if distribution else weights, local)
+
+
+def broadcast_model(model: Any, local: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    """Its shared weights, and its optimizer's state for them."""
+    weights, optimizer, state = shared(model, model.weights, local), model.optimizer, []
+    if optimizer is not None:
+        if any(allgather_object(optimizer.built, "the optimizer is built", process_set)):
+            internals.build(optimizer, model.trainable_weights)
+        state = without(optimizer.variables, internals.accumulators(innermost(optimizer)))
+        # Keras names a variable's optimizer state after it.
+        prefixes = tuple(each.path.replace("/", "_") + "_" for each in without(model.weights, weights))
+        state = [each for each in state if not each.name.startswith(prefixes)]
+    broadcast(weights + state, root_rank, process_set)
+    for layer in internals.layers_of(model):
+        if isinstance(layer, keras.layers.Normalization):  # It computes with copies of its weights.
+            layer.finalize_state()
+
+
 def fingerprints(variables: Sequence[Any], optimizer: Any) -> Iterator[replicas.Fingerprint]:
-    if isinstance(optimizer, keras.Optimizer):
+    if isinstance(optimizer, keras.Optimizer) and hasattr(optimizer, "learning_rate"):  # Not MultiOptimizer.
         yield replicas.hyper_parameter("learning_rate", float(to_numpy(optimizer.learning_rate)))
     for variable in variables:
         flat = to_numpy(variable).reshape(-1)

@@ -43,7 +43,7 @@ class _Mark(NamedTuple):
 
 
 class TensorFlow(Backend):
-    # An op costs about 0.1 ms. A small bucket starts sooner, and on the CPU is still in cache.
+    # Between hosts. An op costs about 0.1 ms. A small bucket starts sooner, and on the CPU is still in cache.
     bucket_bytes = 4 << 20
 
     @property
@@ -118,9 +118,10 @@ class TensorFlow(Backend):
             flat = tf.cast(
                 tf.reshape(gradient.values if self.is_sparse(gradient) else gradient, [-1]), "float32"
             )
-            weights = tf.cast(tf.range(tf.size(flat)) % 61 + 3, "float32") / 32  # So that order matters.
-            sums.append(tf.reduce_sum(flat * weights))
-            sizes.append(tf.reduce_sum(tf.abs(flat)))
+            # Order matters, and the sum stays near the norm, so a large tensor cannot hide a difference.
+            weights = tf.cast(tf.range(tf.size(flat)) % 61, "float32") - 29.5
+            sums.append(tf.reduce_sum(flat * weights) / 32)
+            sizes.append(tf.sqrt(tf.reduce_sum(tf.square(flat))))
         own = tf.stack([sums, sizes])
         most, negated_least = self.allreduce(
             [own, -own], Reduction(process_set, ReduceOp.Max), "gradients alike"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.tensorflow.backend import TENSORFLOW, as_written
 
 v1 = tf.compat.v1
+_Reduce = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
 class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
@@ -35,7 +36,10 @@ class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         gradients, variables = zip(*self._optimizer.compute_gradients(*args, **kwargs), strict=True)
         self._computed.update(variable.ref() for variable in variables)
-        return list(zip(self._reduce(gradients, variables), variables, strict=True))
+        reduced = self._reduce(gradients, variables, self._reducer.reduce)
+        if self._passes == 1 and not tf.executing_eagerly():  # Another optimizer may apply them.
+            TENSORFLOW.mark_reduced(reduced, variables, self._reducer)
+        return list(zip(reduced, variables, strict=True))
 
     @as_written
     def apply_gradients(
@@ -44,7 +48,8 @@ class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
         pairs = [(gradient, TENSORFLOW.unwrap(variable)) for gradient, variable in grads_and_vars]
         if own := {i: pair for i, pair in enumerate(pairs) if pair[1].ref() not in self._computed}:
             gradients, variables = zip(*own.values(), strict=True)
-            for index, gradient in zip(own, self._reduce(gradients, variables), strict=True):
+            reduced = self._reduce(gradients, variables, self._reducer.reduce_once)
+            for index, gradient in zip(own, reduced, strict=True):
                 pairs[index] = gradient, pairs[index][1]
         if tf.executing_eagerly():
             self._computed.clear()
@@ -72,17 +77,18 @@ class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
     def variables(self) -> Any:
         return self._optimizer.variables()
 
-    def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        reducer = self._reducer
-        reduced = reducer.align(gradients, variables)
+    def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any], reduce: _Reduce) -> list[Any]:
+        reduced = self._reducer.align(gradients, variables)
         places = [index for index, gradient in enumerate(reduced) if gradient is not None]
         present, variables = [reduced[i] for i in places], [variables[i] for i in places]
-        present = (reducer.reduce_once if self._passes == 1 else self._accumulate)(present, variables)
+        present = (
+            reduce(present, variables) if self._passes == 1 else self._accumulate(present, variables, reduce)
+        )
         for index, gradient in zip(places, present, strict=True):
             reduced[index] = gradient
         return reduced
 
-    def _accumulate(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+    def _accumulate(self, gradients: Sequence[Any], variables: Sequence[Any], reduce: _Reduce) -> Any:
         totals = []
         for gradient, variable in zip(gradients, variables, strict=True):
             total = self._total(variable.ref(), variable.shape, variable.dtype.base_dtype)
@@ -90,7 +96,7 @@ class _Optimizer(v1.train.Optimizer):  # type: ignore[name-defined,misc]
         if self._average:
             totals = [total / self._passes for total in totals]
         last = self._total(None, [], tf.int64).read_value() + 1 >= self._passes
-        return TENSORFLOW.cond([last], lambda: self._reducer.reduce_once(totals, variables), lambda: totals)
+        return TENSORFLOW.cond([last], lambda: reduce(totals, variables), lambda: totals)
 
     def _total(self, key: Any, shape: Any, dtype: Any) -> Any:
         if key not in self._totals:

@@ -1,5 +1,6 @@
 """Each way to train ends on the weights that one process gets from the combined batches."""
 
+import importlib
 import sys
 
 import keras
@@ -204,6 +205,61 @@ def test_saving_and_loading(tmp_path):
         fit_together(keras.saving.load_model(tmp_path / "model.keras"), None)
 
 
+@pytest.mark.skipif(not CAN_SAVE, reason="this Keras cannot save with NumPy 1")
+def test_load_model_restores_the_options(tmp_path):
+    model, path = network(hvd.rank()), tmp_path / "model.keras"
+    options = {"op": hvd.Sum, "backward_passes_per_step": 2, "local_layers": model.layers[-1]}
+    scaler = keras.optimizers.LossScaleOptimizer(SGD(0.02, 0.9))
+    fit_together(model, hvd.DistributedOptimizer(scaler, scale_local_gradients=False, **options), passes=2)
+    model.save(path)
+    resumed, continued = (fit_together(each, None, passes=2) for each in (hvd.load_model(path), model))
+    for ours, expected in zip(resumed, continued, strict=True):
+        assert_allclose(ours, expected, atol=1e-6)
+
+    first = hvd.add_process_set([0])
+    hvd.DistributedOptimizer(model.optimizer, process_set=first)
+    model.save(path)
+    with pytest.raises(ValueError, match="Pass process_set"):
+        hvd.load_model(path)
+    hvd.load_model(path, process_set=first)
+    hvd.remove_process_set(first)
+
+
+def test_a_missing_wrapper_is_noticed_in_a_short_fit():
+    with pytest.raises(hvd.MismatchError, match="DistributedOptimizer"):
+        fit(
+            network(0), SGD(0.1), batches(hvd.rank())[:2], [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+        )
+
+
+def test_a_normalization_layer_uses_the_statistics_that_were_broadcast():
+    def adapted(rank):
+        layer = keras.layers.Normalization()
+        layer.adapt(batches(rank)[0][0])
+        return keras.Sequential([keras.Input((4,)), layer, network(rank)])
+
+    if not CAN_SAVE:
+        pytest.skip("this Keras cannot adapt with NumPy 1")
+    ours = fit_together(adapted(hvd.rank()), hvd.DistributedOptimizer(SGD(0.1)))
+    assert_alike(ours, fit(adapted(0), SGD(0.1), batches()))
+
+
+def test_a_multi_optimizer():
+    def multi(wrap=lambda part: part):
+        parts = keras.optimizers.OptimizerMap(wrap(SGD(0.1)), {".*bias": wrap(SGD(0.05))})
+        return keras.optimizers.MultiOptimizer(parts)
+
+    expected = fit(network(0), multi(), batches())
+    for optimizer in hvd.DistributedOptimizer(multi()), multi(hvd.DistributedOptimizer):
+        assert_alike(fit_together(network(hvd.rank()), optimizer), expected)
+    scaler = keras.optimizers.LossScaleOptimizer(multi(hvd.DistributedOptimizer))
+    assert not scaler.check_finite([keras.ops.array([np.inf if hvd.rank() else 0.0])])
+    with pytest.raises(ValueError, match="reduced twice"):
+        hvd.DistributedOptimizer(multi(hvd.DistributedOptimizer))
+    with pytest.raises(ValueError, match="cannot add up passes"):
+        hvd.DistributedOptimizer(multi(), backward_passes_per_step=2)
+
+
 @pytest.mark.parametrize("when", ["on_train_batch_end", "on_epoch_end"])
 def test_one_rank_stops_all(when):
     model = network(hvd.rank())
@@ -216,8 +272,9 @@ def test_one_rank_stops_all(when):
     assert int(model.optimizer.iterations.numpy()) == (2 if "batch" in when else 2 * STEPS)
 
 
-def test_early_stopping_restores_the_best_weights_everywhere():
-    stopping = keras.callbacks.EarlyStopping("loss", min_delta=99, mode="min", restore_best_weights=True)
+@pytest.mark.parametrize("patience", [0, 9], ids=["it stops", "the epochs run out"])
+def test_early_stopping_restores_the_best_weights_everywhere(patience):
+    stopping = keras.callbacks.EarlyStopping("loss", 99, patience, mode="min", restore_best_weights=True)
     optimizer = hvd.DistributedOptimizer(SGD(0.1))
     ours = fit_together(network(hvd.rank()), optimizer, [stopping] * (hvd.rank() == 0), epochs=5)
     assert_alike(ours, fit(network(0), SGD(0.1), batches()))
@@ -225,9 +282,13 @@ def test_early_stopping_restores_the_best_weights_everywhere():
 
 def test_ranks_with_fewer_batches_can_join():
     optimizer = hvd.DistributedOptimizer(SGD(0.1))
-    fit(network(0), optimizer, batches(hvd.rank())[: 1 + hvd.rank()])
-    assert hvd.join() == hvd.size() - 1
+    model = network(0)
+    own = fit(model, optimizer, batches(hvd.rank())[: 1 + hvd.rank()])
     assert int(optimizer.iterations.numpy()) == 1 + hvd.rank()
+    join = importlib.import_module("ringreduce.tensorflow").join if BACKEND == "tensorflow" else hvd.join
+    assert join() == hvd.size() - 1
+    assert int(optimizer.iterations.numpy()) == hvd.size()
+    assert_alike(model.get_weights(), hvd.broadcast_object(own, hvd.size() - 1))
 
 
 def test_warm_up_schedule_and_metrics(tmp_path):

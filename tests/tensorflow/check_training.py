@@ -88,6 +88,16 @@ def test_a_tape_that_only_watches_does_not_stop_the_optimizer_from_reducing(mode
     assert_allclose(weight, -np.bincount(np.arange(hvd.size()) % 2) / hvd.size(), rtol=1e-6)
 
 
+def test_large_gradients_that_differ_a_little_are_still_reduced():
+    weight = tf.Variable(tf.zeros(1 << 18))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(weight)
+    noise = np.random.default_rng(hvd.rank()).normal(0, 0.02, weight.shape).astype(np.float32)
+    gradient = hvd.DistributedGradientTape(tape).gradient(loss, weight) + noise
+    hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)).apply([gradient], [weight])
+    assert_alike([weight.numpy()], [-hvd.allreduce(gradient)])
+
+
 def test_a_distributed_optimizer_goes_into_a_checkpoint(tmp_path):
     model, optimizer = replica(), hvd.DistributedOptimizer(sgd())
     train("function", model, optimizer, batches(hvd.rank()), hvd.DistributedGradientTape)
@@ -221,6 +231,19 @@ def test_v1_optimizer_and_hook(bare, passes):
 
     ours = train_v1(hvd.rank(), batches(hvd.rank(), passes), distribute, bare)
     assert_alike(ours, train_v1(0, batches(), bare=bare))
+
+
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_one_v1_optimizer_applies_what_another_has_summed(factor):
+    with tf.Graph().as_default():
+        weight, sgd = v1.Variable(0.0), v1.train.GradientDescentOptimizer(1.0)
+        first, second = (hvd.DistributedOptimizer(sgd, op=hvd.Sum) for _ in range(2))
+        first.compute_gradients(weight * 2)
+        ((gradient, _),) = first.compute_gradients(weight * 1)
+        step = second.apply_gradients([(gradient * factor if factor else gradient, weight)])
+        with v1.train.MonitoredTrainingSession() as session:
+            session.run(step)
+            assert session.run(weight) == -hvd.size() * (factor or 1)
 
 
 @pytest.mark.parametrize("passes", [1, 2])

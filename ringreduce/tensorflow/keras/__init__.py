@@ -18,6 +18,7 @@ from ringreduce.keras import load_model as load_model
 from ringreduce.keras import reducescatter as reducescatter
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.tensorflow.keras import callbacks as callbacks
+from ringreduce.tensorflow.keras import elastic as elastic
 
 
 def DistributedOptimizer(
@@ -42,6 +43,3 @@ def DistributedOptimizer(
     return ringreduce.keras.PartialDistributedOptimizer(
         optimizer, name, "", "", *how, *passes, groups, process_set, None, scale_local_gradients
     )
-
-
-from ringreduce.tensorflow.keras import elastic as elastic
