@@ -153,7 +153,7 @@ def test_local_layers(mode):
 
 
 def test_the_last_layers_bucket_does_not_wait_for_the_first_layers_gradient():
-    first, last = (tf.Variable(tf.ones((1100, 1100))) for _ in range(2))
+    first, last = (tf.Variable(tf.ones((2900, 2900))) for _ in range(2))  # Each fills a bucket.
 
     @tf.function
     def step(x):
@@ -161,7 +161,7 @@ def test_the_last_layers_bucket_does_not_wait_for_the_first_layers_gradient():
             loss = tf.reduce_sum(x @ first @ last)
         return hvd.DistributedGradientTape(tape).gradient(loss, [first, last])
 
-    graph = step.get_concrete_function(tf.ones((1, 1100))).graph
+    graph = step.get_concrete_function(tf.ones((1, 2900))).graph
     early, late = (op for op in graph.get_operations() if op.type == "RingreduceAllreduce")
     ancestors, frontier = set(), {early}
     while frontier:
