@@ -11,7 +11,7 @@ import logging
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from ringreduce.errors import RingreduceError
 OWN = "'s own part"
 
 SMALL_BYTES = 64 << 10
+_EARLY_COMMITS = 2  # More than these on the way to run() look like training.
 _GENERATORS = "random generators"  # No attribute has this name.
 
 _arrays: Collectives[Any] = Collectives(ARRAYS)
@@ -57,6 +58,7 @@ class Place:
     def __init__(self, series: int, held: Vault | None) -> None:
         self._series, self._vault = series, held
         self.inherited = False  # An earlier launch left a commit, and it has not been loaded yet.
+        self._passed_over = 0
 
     @classmethod
     def choose(cls, series: int) -> Place:
@@ -89,19 +91,38 @@ class Place:
     def save(self, contents: Contents) -> bool:
         """When it returns, every host has the commit. The result is whether ringrun wants to regroup."""
         if self.inherited:  # The script is on its way from the top to run(), and must not undo its progress.
+            self._passed_over += 1
+            if self._passed_over == _EARLY_COMMITS + 1 and runtime.rank() == 0:
+                _log.warning(
+                    "This State's commits are passed over until it has taken up the one from an earlier "
+                    "launch. Train in a function under @hvd.elastic.run, or call state.restore() first."
+                )
             return False
         own, common = _pack(contents, writes=self._vault is not None)
         own[_GENERATORS] = packing.pack(generators.capture())
-        last = self._own_newest()
-        gathered = allgather_object((last.number if last else 0, packing.own_section(own)), "commit")
+        large = {name: each.fingerprint() for name, each in common.items() if name in contents.values}
+        gathered = allgather_object((self._own_newest(), large, packing.own_section(own)), "commit")
+        headers, larges, owns = zip(*gathered, strict=True)
+        number = self._next_number(headers)
+        if differing := _differing(larges):
+            own |= {name: common.pop(name) for name in differing if name in common}
+            owns = tuple(allgather_object(packing.own_section(own), "a commit's values that differ"))
         if self._vault:
-            numbers, owns = zip(*gathered, strict=True)
             body = Body([*owns, *packing.common_sections(common)])
             mark = functools.reduce(lambda mark, section: zlib.crc32(section, mark), owns, 0)
-            header = Header(len(owns), max(numbers) + 1, body.length, self._series, runtime.rank(), mark)
+            header = Header(len(owns), number, body.length, self._series, runtime.rank(), mark)
             self._vault.store(header, body.write)
         regroup = np.array([bool(self._vault and self._vault.regroup)], np.float32)
         return bool(_arrays.allreduce_(regroup, name="the end of a commit")[0])
+
+    def _next_number(self, headers: Iterable[Header | None]) -> int:
+        last = max(filter(None, headers), key=lambda header: header.number, default=None)
+        if last and last.series > self._series:
+            raise RingreduceError(
+                f"rank {runtime.rank()}: a State commits after one that was made later, but a relaunch "
+                "brings back only one of them. Put all values into one State."
+            )
+        return last.number + 1 if last else 1
 
     def load(self) -> Restored | None:
         """The newest commit, if it is this State's. Hosts that lacked it have it afterwards."""
@@ -139,6 +160,12 @@ def from_first_rank(contents: Contents) -> dict[str, Any]:
     stored = _arrays.broadcast_(stored if first else np.empty(length, np.uint8), 0, "sync's values")
     packed = {} if first else packing.common_values(layout.sections(stored.data))
     return {name: each.load() for name, each in packed.items() if name not in contents.per_rank}
+
+
+def _differing(fingerprints: Sequence[Mapping[str, int]]) -> list[str]:
+    """The large values that are not the same on all ranks."""
+    names = sorted({name for each in fingerprints for name in each})
+    return [name for name in names if len({each.get(name) for each in fingerprints}) > 1]
 
 
 def _for_other_ranks(values: dict[str, Packed]) -> dict[str, Packed]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ringreduce import runtime
@@ -12,7 +12,7 @@ from ringreduce.collectives import control
 from ringreduce.collectives.objects import broadcast_object
 from ringreduce.elastic import sampler
 from ringreduce.elastic.commits import OWN, Contents
-from ringreduce.elastic.handlers import StateDictHandler, StateHandler, handler_for
+from ringreduce.elastic.handlers import StateDictHandler, StateHandler, handler_for, nested
 from ringreduce.elastic.sampler import ElasticSampler
 from ringreduce.elastic.state import State
 from ringreduce.errors import RingreduceError
@@ -47,7 +47,7 @@ class ObjectState(State):
             value = getattr(self, name)
             if name not in known or known[name].value is not value:
                 known.pop(name, None)
-                known |= {name: handler} if (handler := self._handler_for(value)) else {}
+                known |= {name: handler} if (handler := nested(value, self._handler_for)) else {}
         return known
 
     def _split(self) -> Contents:
@@ -100,6 +100,21 @@ class ObjectState(State):
             )
         self._passed_over = epochs or None
         return not epochs
+
+    def _synced(self) -> None:
+        """Whether set_epoch() keeps the progress must not depend on the rank."""
+        for each in self._samplers():
+            flags = broadcast_object((each._just_restored, each._in_pass), 0, "a sampler after sync()")
+            each._just_restored, each._in_pass = flags
+
+    def _check_names(self, stored: Collection[str]) -> None:
+        missing = [f"state.{name}" for name in self._names if name not in stored]
+        if missing and runtime.rank() == 0 and not self._has_own_state_dict():
+            _log.warning(
+                "The commit has no value for %s, so the script's own is kept. If the commit is another "
+                "script's, give this one a --state-dir of its own.",
+                ", ".join(missing),
+            )
 
     def _restored(self, ranks: int) -> None:
         for each in self._samplers() if ranks == runtime.size() else ():

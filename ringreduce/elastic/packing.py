@@ -8,6 +8,7 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import cloudpickle
 reducers: dict[type, Callable[[Any], Any]] = {}
 
 _PROTOCOL = 5
+_PROBES, _PROBE_BYTES = 16, 256
 
 
 class Packed(NamedTuple):
@@ -26,6 +28,14 @@ class Packed(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.pickled) + sum(map(len, self.buffers))
+
+    def fingerprint(self) -> int:
+        """A checksum of pieces from all over. One of every byte would cost more than the commit."""
+        checksum = zlib.crc32(self.pickled)
+        for buffer in self.buffers:
+            for start in range(0, len(buffer), max(_PROBE_BYTES, len(buffer) // _PROBES)):
+                checksum = zlib.crc32(buffer[start : start + _PROBE_BYTES], checksum)
+        return checksum
 
     def load(self) -> Any:
         # Copies, so that no value keeps a whole commit alive or changes with the next one.

@@ -9,6 +9,7 @@ from typing import Any
 
 from ringreduce import runtime
 from ringreduce.collectives import control
+from ringreduce.errors import RingreduceError
 
 _samplers: weakref.WeakSet[ElasticSampler] = weakref.WeakSet()
 
@@ -24,6 +25,7 @@ class ElasticSampler:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.epoch = 0
         self.processed_num = 0
+        self._start = 0  # Where the pass began. len() counts from there, so that it holds still.
         self._in_pass = False  # A loader has begun to draw this epoch's samples.
         self._just_restored = False
         self._interrupted = False  # The restored state was in the middle of a pass.
@@ -37,7 +39,7 @@ class ElasticSampler:
             return
         if self.uneven:
             control.join()
-        self.epoch, self.processed_num = epoch, 0
+        self.epoch, self.processed_num, self._start = epoch, 0, 0
         self._in_pass = self._just_restored = False
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
@@ -57,10 +59,21 @@ class ElasticSampler:
 
     def state_dict(self) -> dict[str, Any]:
         in_pass = self._in_pass or (self._just_restored and self._interrupted)
-        return {"epoch": self.epoch, "processed_num": self.processed_num, "in_pass": in_pass}
+        order = {"seed": self.seed, "shuffle": self.shuffle, "samples": len(self.dataset)}
+        return {"epoch": self.epoch, "processed_num": self.processed_num, "in_pass": in_pass, **order}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        done, samples = state_dict["processed_num"], len(self.dataset)
+        before = state_dict.get("samples", samples)
+        if before != samples and 0 < done < before:
+            raise RingreduceError(
+                f"rank {runtime.rank()}: the sampler stopped within an epoch of {before} samples, and the "
+                f"dataset now has {samples}, so it cannot tell which are done. Give every rank the dataset "
+                "as it was, or start afresh with another --state-dir."
+            )
+        self.epoch = state_dict["epoch"]
+        self.processed_num = self._start = samples if 0 < before <= done else done
+        self.seed, self.shuffle = state_dict.get("seed", self.seed), state_dict.get("shuffle", self.shuffle)
         self._interrupted = state_dict.get("in_pass", False)
         self._in_pass, self._just_restored, self._short_step_done = False, True, False
 
@@ -68,12 +81,15 @@ class ElasticSampler:
         """Called once the random generators are back too, with as many ranks as before."""
 
     def _places(self) -> range:
-        return range(self.processed_num + runtime.rank(), len(self.dataset), runtime.size())
+        return range(self._start + runtime.rank(), len(self.dataset), runtime.size())
 
     def __len__(self) -> int:
         return len(self._places())
 
     def __iter__(self) -> Iterator[int]:
+        if self._in_pass and not self.uneven and self.processed_num >= len(self.dataset):
+            self.processed_num = 0  # The script goes round again without set_epoch().
+        self._start = self.processed_num
         self._in_pass, self._just_restored, self._batch_size = True, False, 0
         order, places = list(range(len(self.dataset))), self._places()
         if self.shuffle:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ringreduce import runtime
@@ -80,6 +80,7 @@ class State:
         """Give every rank the values of rank 0, and save them."""
         if values := commits.from_first_rank(self._contents()) if runtime.size() > 1 else None:
             self.load_state_dict(values)
+        self._synced()
         self.save()
 
     def check_host_updates(self) -> None:
@@ -107,6 +108,12 @@ class State:
     def _contents(self) -> Contents:
         return Contents(self.state_dict(), {}, self._per_rank)
 
+    def _synced(self) -> None:
+        """Every rank but the first has loaded values."""
+
+    def _check_names(self, stored: Collection[str]) -> None:
+        """A commit with these names has been loaded."""
+
     def _restored(self, ranks: int) -> None:
         """The commit was made by that many."""
 
@@ -121,6 +128,7 @@ class State:
     def _load(self) -> bool:
         if restored := self._place().load():
             self.load_state_dict(restored.values)
+            self._check_names(restored.values)
             generators.apply(restored.generators)
             self._restored(restored.ranks)
         return restored is not None

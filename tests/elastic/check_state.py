@@ -131,3 +131,58 @@ def test_horovods_loop_uses_each_sample_once_without_join(samples):
         assert seen == order[RANK::SIZE]
         assert state.steps == schedule.last_epoch == (epoch + 1) * -(-samples // (2 * SIZE))
     assert len(set(hvd.allgather_object(model.weight.item()))) == 1
+
+
+def one_pass(sampler):
+    lengths = []
+    for index, _ in enumerate(loader := DataLoader(sampler.dataset, 2, sampler=sampler)):
+        sampler.record_batch(index, 2)
+        lengths.append(len(loader))
+    return lengths
+
+
+def test_a_loaders_length_holds_through_a_pass_and_the_next_pass_is_whole():
+    """Warm-up schedules divide by the length, and not every script calls set_epoch()."""
+    sampler = ElasticSampler(range(6 * SIZE))
+    assert one_pass(sampler) == one_pass(sampler) == [3, 3, 3]
+    sampler.load_state_dict(sampler.state_dict())
+    assert one_pass(sampler) == [] and len(one_pass(sampler)) == 3
+
+
+def test_a_sampler_goes_on_in_the_order_that_it_began_in():
+    before = ElasticSampler(range(20), seed=1)
+    order = list(before)
+    before.record_batch(0, 2)
+    after = ElasticSampler(range(20), seed=2)  # From the clock, say.
+    after.load_state_dict(before.state_dict())
+    assert list(after) == order[2:]
+    with pytest.raises(hvd.RingreduceError, match="of 20 samples, and the dataset now has 21"):
+        ElasticSampler(range(21)).load_state_dict(before.state_dict())
+
+
+def test_after_sync_the_ranks_begin_an_epoch_alike():
+    state = hvd.elastic.TorchState(sampler=ElasticSampler(range(6 * SIZE)))
+    one_pass(state.sampler)
+    state.sync()
+    state.sampler.set_epoch(0)
+    assert len(state.sampler) == 6
+
+
+def test_large_values_that_differ_stay_each_ranks_own():
+    state = ObjectState(memory=np.full(10**5, RANK), seen=list(range(10**5 * RANK)))
+    state.commit()
+    state.restore()
+    assert set(state.memory) == {RANK} and len(state.seen) == 10**5 * RANK
+
+
+def test_what_an_optimizer_trains_is_restored_in_place():
+    scale, net = torch.nn.Parameter(torch.tensor(1.0)), torch.nn.Linear(1, 1)
+    torch.nn.init.ones_(net.weight)
+    state = hvd.elastic.TorchState(scale=scale, nets={"critics": [net], "best": 1})
+    state.commit()
+    scale.data += 1
+    net.weight.data += 1
+    state.nets["best"] = state.nets["later"] = 2
+    state.restore()
+    assert state.scale is scale and state.nets == {"critics": [net], "best": 1}
+    assert scale.item() == net.weight.item() == 1

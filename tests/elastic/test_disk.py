@@ -70,11 +70,11 @@ def test_the_same_command_resumes_from_the_commit_that_sigterm_saved(tmp_path):
         run.process.terminate()
         assert run.end() == 128 + signal.SIGTERM
     assert rival.returncode == 2 and "another job is using" in rival.stderr
-    last = max(event.get("step", 0) for event in run.events)
+    last = max(event["step"] for event in run.events if event.get("committed"))
     assert {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {0o700, 0o600}
     with Run(tmp_path, "-np", 3, *flags) as again:
         again.finish()
-    assert again.starts()[0][0] >= last - 1  # A step that one rank has alone is not committed.
+    assert again.starts()[0][0] >= last
 
 
 def test_a_folder_with_only_damaged_commits_stops_every_start(tmp_path):
@@ -165,3 +165,15 @@ def test_an_agent_that_loses_ringrun_saves_and_ends_its_ranks(tmp_path, fate):
         finally:
             run.process.kill()
     assert max(os.listdir(tmp_path / "state")) >= "commit-0000000006"
+
+
+def test_a_script_that_does_not_fit_the_commit_is_told(tmp_path):
+    def stderr(code):
+        start = "import ringreduce as hvd; hvd.init(); State = hvd.elastic.ObjectState; "
+        done = ringrun("-np", "1", "--state-dir", tmp_path, *python(start + code))
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    stderr("State(step=0, old=0).commit()")
+    assert "has no value for state.new" in stderr("State(step=0, new=0).restore()")
+    assert "commits are passed over" in stderr("state = State(step=0); [state.commit() for _ in range(3)]")

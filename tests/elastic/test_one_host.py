@@ -111,3 +111,31 @@ def test_mistakes_are_named_and_not_tried_again(tmp_path, flags, status, phrase)
     done = ringrun(*flags.split(), cwd=tmp_path)
     assert done.returncode == status and phrase in done.stderr, done.stderr
     assert "again" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_bug_is_not_tried_for_ever_because_a_random_number_came_before_the_commit():
+    code = """
+    import random, ringreduce as hvd
+    hvd.init()
+    @hvd.elastic.run
+    def train(state):
+        random.random()  # As a DataLoader does when it starts.
+        state.commit()
+        raise KeyError("the bug")
+    train(hvd.elastic.ObjectState(step=0))
+    """
+    done = ringrun("-np", "1", "--reset-limit", "12", *python(code))
+    assert done.returncode == 1 and "KeyError: 'the bug'" in done.stderr.split("10 times with")[1]
+
+
+def test_two_states_that_commit_by_turns_are_refused():
+    """Only one would come back."""
+    code = """
+    import ringreduce as hvd
+    hvd.init()
+    states = [hvd.elastic.ObjectState(step=0) for _ in range(2)]
+    for state in states * 2:
+        state.commit()
+    """
+    done = ringrun("-np", "2", "--reset-limit", "0", *python(code))
+    assert done.returncode == 1 and "Put all values into one State" in done.stderr, done.stderr

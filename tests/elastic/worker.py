@@ -107,7 +107,7 @@ def train(state, model, folder):
             state.steps += 1
             model.sampler.record_batch(index, BATCH)
             state.commit()
-            say(step=state.steps)
+            say(step=state.steps, committed=not model.sampler.uneven)
             time.sleep(STEP_SECONDS)
         last = hvd.join()
         hvd.broadcast_(state.counts, last)

@@ -47,6 +47,16 @@ class SamplerStateHandler(StateDictHandler):
     """Every rank has the same position, so nothing needs merging."""
 
 
+class _ParameterHandler(StateHandler):
+    """One outside any model, such as a temperature. The optimizer holds on to it."""
+
+    def state_dict(self) -> Any:
+        return self.value.detach()
+
+    def load_state_dict(self, stored: Any) -> None:
+        self.value.detach().copy_(stored)
+
+
 class _GeneratorHandler(StateHandler):
     def state_dict(self) -> Any:
         return self.value.get_state()
@@ -59,6 +69,7 @@ _registry: Registry = [
     (torch.nn.Module, ModelStateHandler),
     (Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
+    (torch.nn.Parameter, _ParameterHandler),
     (torch.Generator, _GeneratorHandler),
 ]
 
