@@ -108,11 +108,8 @@ class Coordinator:
         for name in set(self._in_flight).difference(request.name for request in self.unfinished()):
             self._in_flight.pop(name, None)
 
-    def pending(self) -> list[Pending]:
-        """What this rank has asked for and not yet got, oldest first. Safe in any thread."""
-        return [Pending(request.label, request.call_site) for request in self.unfinished()]
-
     def unfinished(self) -> list[Request]:
+        """What this rank has asked for and not yet got, oldest first. Safe in any thread."""
         return list(self._unfinished)
 
     def blocked(self) -> dict[int, Request]:

@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from ringreduce._native import Buffer, Reduction
-from ringreduce.dtypes import LARGEST_ELEMENT
 from ringreduce.transports.host_memory import HOST, Scratch
 from ringreduce.transports.pipeline import Pipeline, Task, Track
-from ringreduce.transports.protocol import EMPTY, cut, partial
+from ringreduce.transports.protocol import EMPTY, cut, partial, share
 from ringreduce.transports.ring import Ring, swap
 from ringreduce.transports.shared_memory import SharedMemory
 from ringreduce.transports.topology import Topology
@@ -31,8 +30,7 @@ class Hierarchical:
         self._lanes = min(sizes)
         # A rank beyond the lanes never has anything to send, but keeps step with those that do.
         self._ring = Ring(pipeline, topology.lane(local.rank % self._lanes), topology.host, sizes)
-        share = _STAGED_SEGMENTS * pipeline.segment_bytes // sum(sizes)
-        self._staged_per_rank = max(share // LARGEST_ELEMENT, 1) * LARGEST_ELEMENT
+        self._staged_per_rank = share(_STAGED_SEGMENTS * pipeline.segment_bytes, sum(sizes))
         self._staging = Scratch(self._staged_per_rank * sum(sizes))
 
     def allreduce(self, source: Buffer, target: Buffer, how: Reduction) -> None:
