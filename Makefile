@@ -6,7 +6,7 @@ FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp tests/sanitiz
 WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
 
-.PHONY: demo test test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster
+.PHONY: demo test test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster bench-sweep bench-gpu
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -69,3 +69,10 @@ bench: $(VENV)/installed
 
 bench-cluster: $(VENV)/installed
 	$(BIN)/python -m benchmarks --cluster $(ARGS)
+
+bench-sweep: $(VENV)/installed
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
+# After test-gpu, which builds.
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -52,7 +52,7 @@ class Reducer:
         self.may_reduce_twice = True  # Not while a rank has joined: the average would shrink.
         self.discarded = self.drops = 0  # For the roll call, like `tampered`.
         self.tampered = False
-        self._bucket_bytes = bucket_bytes
+        self.bucket_bytes = bucket_bytes
         self._by_number: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
         self._known = self._roster = 0
         self._buckets: list[Bucket] = []
@@ -182,7 +182,7 @@ class Reducer:
         used = [each for number in numbers if (each := self._by_number[number]).policy in policies]
         dense = [each for each in used if layout[each.number] == DENSE]
         new = [each for each in dense if each.bucket is None]
-        self._buckets += buckets.plan(new, self._bucket_bytes, overlap_on_cpu=not crowded.any())
+        self._buckets += buckets.plan(new, self.bucket_bytes, overlap_on_cpu=not crowded.any())
         return dense, {each: int(layout[each.number]) for each in used if layout[each.number] != DENSE}
 
     def _finish_round(
