@@ -81,10 +81,12 @@ void bind_reduction(nb::module_& m) {
 
   nb::class_<Reduction>(m, "Reduction")
       .def(nb::init<Element, Operation, double, double>())
+      .def(nb::init<Element, Operation, double, double, Element>())
       .def_ro("element", &Reduction::element)
       .def_ro("operation", &Reduction::operation)
       .def_ro("divisor", &Reduction::divisor)
       .def_ro("scale", &Reduction::scale)
+      .def_ro("wire", &Reduction::wire)
       .def_prop_ro("element_size", &Reduction::element_size);
 
   m.def(

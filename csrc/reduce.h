@@ -24,6 +24,7 @@ struct Reduction {
   Operation operation;
   double divisor;
   double scale;
+  Element wire = element;  // What a transport may send in its place, where bytes are dear.
 
   size_t element_size() const;
 };

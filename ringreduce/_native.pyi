@@ -53,7 +53,9 @@ class Operation(enum.Enum):
 class Reduction:
     """scale * (operation over the terms) / divisor. Only sums of floats have a divisor above 1."""
 
-    def __init__(self, element: Element, operation: Operation, divisor: float, scale: float) -> None: ...
+    def __init__(
+        self, element: Element, operation: Operation, divisor: float, scale: float, wire: Element = ..., /
+    ) -> None: ...
     @property
     def element(self) -> Element: ...
     @property
@@ -62,6 +64,12 @@ class Reduction:
     def divisor(self) -> float: ...
     @property
     def scale(self) -> float: ...
+    @property
+    def wire(self) -> Element:
+        """What a transport may send in place of `element`, where bytes are dear.
+
+        It is `element`, except that sums of float32 and float64 may have float16 or bfloat16.
+        """
     @property
     def element_size(self) -> int: ...
 
