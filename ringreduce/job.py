@@ -11,7 +11,7 @@ from ringreduce._native import PeerLeft
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request, find_call_site
 from ringreduce.coordinator.signature import Signature
-from ringreduce.errors import RingreduceError, name_ranks
+from ringreduce.errors import RingreduceError, name_ranks, rank_table
 from ringreduce.process_sets import ProcessSet, global_process_set, registered
 from ringreduce.settings import Settings
 from ringreduce.timeline.control import Timeline
@@ -176,12 +176,10 @@ def _duplicate(comm: Intracomm) -> Intracomm:
 
 def _check_alike(terms: Sequence[dict[str, object]]) -> None:
     for name in terms[0]:
-        holders: dict[object, list[int]] = {}
-        for rank, own in enumerate(terms):
-            holders.setdefault(own.get(name), []).append(rank)
-        if len(holders) > 1:
-            rows = "".join(f"\n  {name_ranks(ranks)}  {value}" for value, ranks in holders.items())
+        values = [str(own.get(name)) for own in terms]
+        if len(set(values)) > 1:
+            rows = "\n".join(rank_table(enumerate(values)))
             raise RingreduceError(
-                f"init: the ranks disagree on {name}.{rows}\nMake it the same on every host. "
+                f"init: the ranks disagree on {name}.\n{rows}\nMake it the same on every host. "
                 "mpirun forwards a variable only when given -x NAME."
             )

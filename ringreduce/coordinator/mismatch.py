@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import FREE, Signature, TensorType
-from ringreduce.errors import name_ranks
+from ringreduce.errors import name_ranks, rank_table
 from ringreduce.transports.group import Group
-
-_MOST_ROWS = 16
 
 
 class Account(NamedTuple):
@@ -108,11 +106,4 @@ def _tensor_at(index: int, with_device: bool) -> Callable[[Signature], str]:
 
 
 def table(accounts: Mapping[int, Account], show: Callable[[Signature], str]) -> list[str]:
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank, account in accounts.items():
-        alike.setdefault((show(account.signature), account.call_site), []).append(rank)
-    rows = [(name_ranks(ranks), *said) for said, ranks in alike.items()]
-    shown = rows[:_MOST_ROWS]
-    who_width, what_width = (max(len(row[column]) for row in shown) for column in (0, 1))
-    lines = [f"  {who:{who_width}}  {what:{what_width}}  {where}".rstrip() for who, what, where in shown]
-    return lines + ([f"  and {len(rows) - _MOST_ROWS} more"] if len(rows) > _MOST_ROWS else [])
+    return rank_table((rank, (show(each.signature), each.call_site)) for rank, each in accounts.items())

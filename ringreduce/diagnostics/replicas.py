@@ -13,13 +13,12 @@ from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
-from ringreduce.errors import MismatchError, name_ranks
+from ringreduce.errors import MismatchError, rank_table
 
 SAMPLES = 16  # Values to take from each parameter, evenly spread.
 
 _FIRST_STEPS = (3, 10, 30)  # Scripts may broadcast after their first step.
 _PERIOD = 100
-_MOST_ROWS = 8
 _NOT_FINITE = 1e300  # Stands for NaN and infinity, which are no difference if every rank has them.
 
 
@@ -71,15 +70,9 @@ def _compare(own: float, coordinator: Coordinator) -> str:
     group = coordinator.group
     values = np.full(group.size, -np.inf)
     values[group.rank] = own
-    holders: dict[float, list[int]] = {}
-    for rank, value in zip(group.ranks, _largest(values, coordinator), strict=True):
-        if value > -np.inf:
-            holders.setdefault(value, []).append(rank)
-    shown = [(name_ranks(ranks), value) for value, ranks in holders.items()][:_MOST_ROWS]
-    width = max(len(who) for who, _ in shown)
-    return "\n".join(
-        f"  {who:{width}}  {'not finite' if v == _NOT_FINITE else f'{v:.9g}'}" for who, v in shown
-    )
+    held = zip(group.ranks, _largest(values, coordinator), strict=True)
+    said = ((rank, "not finite" if v == _NOT_FINITE else f"{v:.9g}") for rank, v in held if v > -np.inf)
+    return "\n".join(rank_table(said))
 
 
 def _largest(values: NDArray[np.float64], coordinator: Coordinator) -> NDArray[np.float64]:

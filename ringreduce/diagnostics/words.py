@@ -1,13 +1,8 @@
-"""Numbers and other people's text, as the report and the doctor show them."""
+"""Numbers, as the report and the doctor show them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that no terminal obeys them and none hides or reorders the rest."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def duration(seconds: float) -> str:

@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Iterable
 
-from ringreduce.errors import RingreduceError
+from ringreduce.errors import RingreduceError, name_signal
 
 USAGE = 2
 
@@ -35,8 +35,7 @@ def describe_exit(code: int) -> str:
     """`code` is as in subprocess: negative for a signal."""
     if code >= 0:
         return f"exited with status {code}"
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return f"was killed by {name}" + (" (out of memory?)" if -code == signal.SIGKILL else "")
+    return f"was killed by {name_signal(-code)}" + (" (out of memory?)" if -code == signal.SIGKILL else "")
 
 
 def shell_status(code: int) -> int:

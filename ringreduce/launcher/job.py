@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from ringreduce.errors import name_ranks
+from ringreduce.errors import name_hosts, name_ranks
 from ringreduce.launcher.agent import GRACE
 from ringreduce.launcher.channel import Message, append, pieces
 from ringreduce.launcher.failure import LaunchError, cannot_run, describe_exit, shell_status
@@ -180,7 +180,7 @@ class Job:
             asyncio.get_running_loop().call_later(_AFTERMATH, self._check_init, True)
 
     def _left_early(self, ranks: list[int], when: str) -> LaunchError:
-        hosts = ", ".join(dict.fromkeys(self._homes[rank].host.name for rank in ranks))
+        hosts = name_hosts(self._homes[rank].host.name for rank in ranks)
         return LaunchError(
             f"{name_ranks(ranks)} on {hosts} exited with status 0 {when} "
             "Every rank must call init(), and none may use os._exit()."
@@ -247,7 +247,7 @@ class Job:
     def _blame(self, ranks: list[int], cause: str, status: int) -> LaunchError:
         hosts = list(dict.fromkeys(self._homes[rank].host.name for rank in ranks))
         what = {"frozen": "froze or could not be reached", "died": "died"}.get(cause, f"caused a {cause}")
-        message = f"{name_ranks(ranks)} on {', '.join(hosts)} {what}."
+        message = f"{name_ranks(ranks)} on {name_hosts(hosts)} {what}."
         return LaunchError(message, status, symptom=cause, hosts=hosts, rank=ranks[0])
 
     def _note_exit(self, rank: int, host: str, code: int, verdict: Message | None) -> None:

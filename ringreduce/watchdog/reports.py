@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import signal
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Sequence
 
-from ringreduce.errors import name_ranks
+from ringreduce.errors import by_value, capped, name_hosts, name_ranks, name_signal, printable, rank_table
 from ringreduce.watchdog.analysis import Survey
 from ringreduce.watchdog.plan import Plan
 from ringreduce.watchdog.records import Record
 
-_MOST_ROWS = 16
 _MOST_STACKS = 8
-_MOST_HOSTS = 4
-
-K = TypeVar("K", bound=Hashable)
 
 
 def death(survey: Survey, culprits: Collection[int]) -> str:
-    fates = _grouped(culprits, lambda rank: _fate(survey.records[rank]))
+    fates = by_value((rank, _fate(survey.records[rank])) for rank in culprits)
     causes = [f"{_who(survey, ranks)} {fate}" for fate, ranks in fates.items()]
     others = [rank for rank in range(len(survey.records)) if rank not in culprits]
     rows = _wait_rows(survey, others, stranded=True)
-    lines = _capped(causes, _MOST_STACKS)
+    lines = capped(causes, _MOST_STACKS)
     lines += ["The job ends. These ranks were waiting:", *rows] if rows else ["The job ends."]
     if rows and not any(survey.records[rank].failed for rank in culprits):
         lines.append(
@@ -40,7 +35,7 @@ def silence(survey: Survey, culprits: Collection[int], seconds: float) -> str:
             return f"frozen for {seconds:g} s: stopped by a signal or a debugger, or starved of memory."
         return f"unreachable for {seconds:g} s: the link is cut, or the host is down."
 
-    causes = _grouped(sorted(culprits), cause)
+    causes = by_value((rank, cause(rank)) for rank in sorted(culprits))
     lines = [f"{_who(survey, ranks)} {_has(ranks)} been {text}" for text, ranks in causes.items()]
     rows = _wait_rows(survey, [rank for rank, record in enumerate(survey.records) if record.running])
     lines += ["The job ends. These ranks were waiting:", *rows] if rows else ["The job ends."]
@@ -87,7 +82,7 @@ def not_connected(hosts: Sequence[tuple[str, list[int]]], plan: Plan) -> str:
     ranks = name_ranks(rank for _, ranks in hosts for rank in ranks)
     return _report(
         [
-            f"{_hosts(name for name, _ in hosts)} ({ranks}) could not connect to {plan.hosts[0][0]} "
+            f"{name_hosts(name for name, _ in hosts)} ({ranks}) could not connect to {plan.hosts[0][0]} "
             f"({', '.join(plan.judge_addresses)}) on TCP port {plan.judge_port} within "
             f"{plan.timing.connect:g} s. Is there a firewall?",
             "The job goes on, and each host watches its own ranks. A deadlock or a cut link between hosts "
@@ -116,34 +111,16 @@ def _hints(survey: Survey, waiting: Sequence[int], culprits: Collection[int]) ->
 
 def _report(lines: Sequence[str]) -> str:
     """Names and messages are the user's text, and must not steer a terminal."""
-    text = "\n".join(lines)
-    plain = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    plain = "\n".join(map(printable, "\n".join(lines).split("\n")))
     return f"ringreduce watchdog: {plain}\n"
-
-
-def _grouped(ranks: Iterable[int], key: Callable[[int], K]) -> dict[K, list[int]]:
-    groups: dict[K, list[int]] = {}
-    for rank in ranks:
-        groups.setdefault(key(rank), []).append(rank)
-    return groups
-
-
-def _capped(items: Sequence[str], most: int) -> list[str]:
-    return [*items[:most], f"  and {len(items) - most} more"] if len(items) > most else list(items)
 
 
 def _has(ranks: Collection[int]) -> str:
     return "has" if len(ranks) == 1 else "have"
 
 
-def _hosts(names: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - _MOST_HOSTS} more hosts" if len(unique) > _MOST_HOSTS else ""
-    return ", ".join(unique[:_MOST_HOSTS]) + more
-
-
 def _who(survey: Survey, ranks: Collection[int]) -> str:
-    return f"{name_ranks(ranks)} on {_hosts(survey.records[rank].host for rank in sorted(ranks))}"
+    return f"{name_ranks(ranks)} on {name_hosts(survey.records[rank].host for rank in sorted(ranks))}"
 
 
 def _fate(record: Record) -> str:
@@ -151,8 +128,7 @@ def _fate(record: Record) -> str:
         summary, _, where = record.raised.rpartition("\n")
         return f"raised an exception at {where}: {summary}".replace("\n", "\n    ")
     if record.code is not None and record.code < 0:
-        name = next((each.name for each in signal.Signals if each == -record.code), f"signal {-record.code}")
-        return f"died of {name}."
+        return f"died of {name_signal(-record.code)}."
     if record.code is not None:
         return f"exited with status {record.code}."
     if record.gone:
@@ -163,20 +139,16 @@ def _fate(record: Record) -> str:
 def _wait_rows(
     survey: Survey, ranks: Iterable[int], stranded: bool = False, with_missing: bool = False
 ) -> list[str]:
-    alike: dict[tuple[str, str, frozenset[int]], dict[int, None]] = {}
+    said = []
+    name_once = functools.cache(name_ranks)
     for rank in ranks:
         for wait in survey.records[rank].waits if with_missing else survey.waits(rank, stranded):
             whole_job = [list(each) for each in wait.members] == [[0, len(survey.records)]]
             among = "" if whole_job or " pair " in wait.group else f" among {wait.group.split(' ', 2)[2]}"
-            missing = survey.missing(wait) if with_missing else frozenset()
-            alike.setdefault((wait.label + among, wait.call_site, missing), {})[rank] = None
-    rows = [
-        (name_ranks(who), what, where, f"waits for {name_ranks(missing)}" if missing else "")
-        for (what, where, missing), who in list(alike.items())[:_MOST_ROWS]
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return lines + ([f"  and {len(alike) - _MOST_ROWS} more"] if len(alike) > _MOST_ROWS else [])
+            missing = with_missing and survey.missing(wait)
+            needs = f"waits for {name_once(missing)}" if missing else ""
+            said.append((rank, (wait.label + among, wait.call_site, needs)))
+    return rank_table(said)
 
 
 def _states(survey: Survey, ranks: Iterable[int], now: float) -> list[str]:
@@ -203,7 +175,7 @@ def _states(survey: Survey, ranks: Iterable[int], now: float) -> list[str]:
             heading = f"waiting in {waits}" if waits else "running"
         return "\n  ".join([heading, *answer.get("stack", ())])
 
-    groups = sorted(_grouped(ranks, state).items(), key=lambda group: len(group[1]))
+    groups = sorted(by_value((rank, state(rank)) for rank in ranks).items(), key=lambda group: len(group[1]))
     blocks = [f"{_who(survey, who)}: {text}" for text, who in groups]
     if len(blocks) <= _MOST_STACKS:
         return blocks

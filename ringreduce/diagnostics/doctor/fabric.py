@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ringreduce.diagnostics.doctor.finding import Finding, error, fine, name_hosts, warning
+from ringreduce.diagnostics.doctor.finding import Finding, error, fine, warning
 from ringreduce.diagnostics.doctor.host import Host
 from ringreduce.diagnostics.words import amount
+from ringreduce.errors import by_value, name_hosts
 from ringreduce.mpi import devices
 from ringreduce.mpi.devices import Port
 
@@ -80,9 +81,7 @@ def between_hosts(hosts: Sequence[Host]) -> Iterator[Finding]:
         names = ", ".join(map(devices.rail_name, rails))
         yield fine(TOPIC, f"{_kind(rails[0][0])} is active on every host: {names}")
     for rail in rails:
-        by_rate: dict[str, list[str]] = {}
-        for host, port in zip(hosts, rail, strict=True):
-            by_rate.setdefault(port.rate, []).append(host.name)
+        by_rate = by_value((host.name, port.rate) for host, port in zip(hosts, rail, strict=True))
         if len(by_rate) > 1:
             rates = "; ".join(f"{rate} on {name_hosts(names)}" for rate, names in by_rate.items())
             yield warning(

@@ -6,9 +6,7 @@ import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from ringreduce.diagnostics.words import printable
-
-_MOST_HOSTS = 6
+from ringreduce.errors import by_value, name_hosts, printable
 
 
 class Level(str, enum.Enum):
@@ -40,16 +38,7 @@ def error(topic: str, text: str, cure: str) -> Finding:
 
 def merged(said: Iterable[tuple[str, Finding]]) -> list[Finding]:
     """Each finding once, with all the hosts that it came from."""
-    hosts: dict[Finding, list[str]] = {}
-    for host, finding in said:
-        hosts.setdefault(finding, []).append(host)
-    return [replace(finding, hosts=tuple(names)) for finding, names in hosts.items()]
-
-
-def name_hosts(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - _MOST_HOSTS} more" if len(listed) > _MOST_HOSTS else ""
-    return ", ".join(listed[:_MOST_HOSTS]) + more
+    return [replace(finding, hosts=tuple(names)) for finding, names in by_value(said).items()]
 
 
 def lines(findings: list[Finding], hosts: int) -> Iterator[str]:

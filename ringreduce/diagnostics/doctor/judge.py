@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ringreduce.diagnostics.doctor import fabric
-from ringreduce.diagnostics.doctor.finding import Finding, error, fine, merged, name_hosts, warning
+from ringreduce.diagnostics.doctor.finding import Finding, error, fine, merged, warning
 from ringreduce.diagnostics.doctor.host import Host
 from ringreduce.diagnostics.doctor.software import CUPY
 from ringreduce.diagnostics.words import amount, duration
+from ringreduce.errors import by_value, name_hosts
 
 _ENOUGH_SHM = 1 << 30
 _TOLERABLE_SKEW = 1.0
@@ -123,10 +124,7 @@ def _shm(host: Host) -> Iterator[Finding]:
 
 def _differences(hosts: Sequence[Host]) -> Iterator[Finding]:
     def differ(topic: str, subject: str, value: Callable[[Host], str | None], cure: str) -> Iterator[Finding]:
-        holders: dict[str, list[str]] = {}
-        for host in hosts:
-            if (own := value(host)) is not None:
-                holders.setdefault(own or "none", []).append(host.name)
+        holders = by_value((host.name, own or "none") for host in hosts if (own := value(host)) is not None)
         if len(holders) > 1:
             sides = "; ".join(f"{own} on {name_hosts(names)}" for own, names in holders.items())
             yield warning(topic, f"the hosts differ in {subject}: {sides}", cure)

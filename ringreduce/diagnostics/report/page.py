@@ -7,7 +7,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ringreduce.diagnostics.report.analysis import SLICES, USES
 from ringreduce.diagnostics.report.summary import Summary
-from ringreduce.diagnostics.words import duration, printable
+from ringreduce.diagnostics.words import duration
+from ringreduce.errors import printable
 
 _COLOURS = ("#b9cde0", "#e69f00", "#0072b2", "#cc79a7")  # Of USES. Colour-blind readers can tell them apart.
 _HIDDEN, _BLAMED = "#009e73", "#d55e00"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ringreduce.diagnostics.report.analysis import NEGOTIATION, OWN_WORK, TRANSFER, USES, WAITING, Analysis
-from ringreduce.diagnostics.words import amount, columns, duration, printable
-from ringreduce.errors import name_ranks
+from ringreduce.diagnostics.words import amount, columns, duration
+from ringreduce.errors import name_ranks, printable
 
 _MOST_RANKS = 16
 _MOST_OPERATIONS = 10
