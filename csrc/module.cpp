@@ -97,6 +97,16 @@ void bind_reduction(nb::module_& m) {
         combine(target, terms, how);
       },
       WithoutGil());
+  m.def("packed_size", &packed_size);
+  m.def("pack", &pack, WithoutGil());
+  m.def("unpack", &unpack, WithoutGil());
+  m.def(
+      "combine_packed",
+      [](const Buffer& packed, const Buffer& plain, const std::pair<Buffer, double>& arrived,
+         const std::pair<Buffer, double>& own, const Reduction& how) {
+        combine_packed(packed, plain, {arrived.first, arrived.second}, {own.first, own.second}, how);
+      },
+      WithoutGil());
   m.def("instruction_sets", &instruction_sets);
   m.def("use_instruction_set", &use_instruction_set);
 }

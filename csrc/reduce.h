@@ -37,6 +37,16 @@ struct Term {
 // Terms are taken in order. `target` may be one of them.
 void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how);
 
+// Packed values are those of `how.element` in the 16 bits of `how.wire`, in contiguous memory: see packing.h.
+size_t packed_size(size_t bytes, const Reduction& how);
+void pack(const Buffer& packed, const Buffer& values, const Reduction& how);
+void unpack(const Buffer& values, const Buffer& packed, const Reduction& how);
+
+// Combines a term that arrived packed with a plain one, into `packed`, `plain` or both; the other is empty.
+// With both, `plain` is what `packed` unpacks to.
+void combine_packed(const Buffer& packed, const Buffer& plain, const Term& arrived, const Term& own,
+                    const Reduction& how);
+
 // What this processor can run, best first. All of them give the same bits.
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);

@@ -1,8 +1,6 @@
 // Reduces a tile at a time: a few registers, past which the terms stream. reduce.cpp includes it once
 // for each VECTOR_BYTES.
 
-#include "lanes.h"
-
 template <class T, Operation op>
 class Tiles {
   using Wide = typename Lanes<T>::Wide;

@@ -76,6 +76,21 @@ class Reduction:
 def combine(target: Buffer, terms: Sequence[tuple[Buffer, float]], how: Reduction) -> None:
     """Reduce the terms in order. In a sum of floats, each is first multiplied by its weight."""
 
+def packed_size(size: int, how: Reduction) -> int:
+    """What so many bytes of `how.element` take as `how.wire`, with a scale for each few hundred values."""
+
+def pack(packed: Buffer, values: Buffer, how: Reduction) -> None:
+    """Packed values are contiguous, and have exactly their `packed_size`."""
+
+def unpack(values: Buffer, packed: Buffer, how: Reduction) -> None: ...
+def combine_packed(
+    packed: Buffer, plain: Buffer, arrived: tuple[Buffer, float], own: tuple[Buffer, float], how: Reduction
+) -> None:
+    """Combine a packed term with a plain one, into `packed`, `plain` or both; the other is empty.
+
+    With both, `plain` is what `packed` unpacks to.
+    """
+
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...
 

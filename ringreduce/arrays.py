@@ -5,6 +5,8 @@ from typing import Any
 from ringreduce import elastic as elastic
 from ringreduce.collectives.api import Collectives
 from ringreduce.collectives.arrays import ARRAYS
+from ringreduce.collectives.compression import Compression as Compression
+from ringreduce.collectives.compression import Compressor as Compressor
 from ringreduce.common import *  # noqa: F403
 
 _collectives: Collectives[Any] = Collectives(ARRAYS)

@@ -8,7 +8,11 @@ from ringreduce._native import (
     Operation,
     Reduction,
     combine,
+    combine_packed,
     instruction_sets,
+    pack,
+    packed_size,
+    unpack,
     use_instruction_set,
 )
 from ringreduce.transports.host_memory import HOST
@@ -60,6 +64,40 @@ def test_an_average_keeps_the_largest_and_the_smallest_values_side_by_side(dtype
     info = ml_dtypes.finfo(dtype)
     values = np.resize(np.array([info.max, info.smallest_subnormal, -info.max, np.inf, np.nan], dtype), 333)
     assert_equal(combined([values] * 4, divisor=4), values)
+
+
+def there_and_back(values, wire):
+    how = Reduction(Element[values.dtype.name], Operation.sum, 1, 1, Element[wire])
+    packed, result = np.empty(packed_size(values.nbytes, how), "uint8"), np.empty_like(values)
+    pack(HOST.buffer(packed), HOST.buffer(values), how)
+    unpack(HOST.buffer(result), HOST.buffer(packed), how)
+    return result, packed, how
+
+
+@pytest.mark.parametrize("wire", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_packing_rounds_to_nearest_at_any_magnitude(dtype, wire):
+    info, random = np.finfo(dtype), np.random.default_rng(0)
+    plain = random.uniform(-4, 4, (4, 512)).astype("float32")
+    plain[:, 7:10] = np.inf, np.nan, 0
+    scales = np.ldexp(np.ones((4, 1), dtype), [[0], [info.maxexp - 4], [info.minexp + 30], [17]])
+    result, _, _ = there_and_back((plain * scales).ravel()[:-3], wire)
+    assert_equal(result, ((plain * 4096).astype(wire).astype(dtype) / 4096 * scales).ravel()[:-3])
+    for extremes in [info.max, -info.max, np.inf], [info.smallest_normal, 0]:
+        assert there_and_back(np.array(extremes, dtype), wire)[0].tolist() == extremes
+
+
+def test_a_result_that_is_passed_on_is_what_the_others_unpack():
+    first, second = np.random.default_rng(0).normal(size=(2, 1300)).astype("float32")
+    rounded, arrived, how = there_and_back(first, "float16")
+    terms = (HOST.buffer(arrived), 2), (Buffer.join(HOST.buffer(second).split(7, 4)[::-1]), 1)
+    total = 2 * rounded + np.concatenate(np.array_split(second, 7)[::-1])
+    result, packed = np.empty_like(first), np.empty_like(arrived)
+    combine_packed(Buffer.at(0, 0), HOST.buffer(result), *terms, how)
+    assert_equal(result, total)
+    combine_packed(HOST.buffer(packed), HOST.buffer(result), *terms, how)
+    for actual, expected in zip((result, packed), there_and_back(total, "float16"), strict=False):
+        assert_equal(actual, expected)
 
 
 def test_scaled_integers_saturate():

@@ -32,9 +32,10 @@ class Allreduce(SameShapeRequest):
         in_place: bool = False,
         fusable: bool = False,
         purpose: str = "",
+        wire: str = "",
     ) -> None:
         described = self._unpack(framework, tensors, in_place)
-        self.signature = _signature(described, op, prescale, postscale, fusable, purpose)
+        self.signature = _signature(described, op, prescale, postscale, fusable, purpose, wire)
         self._make_results(tensors, in_place)
 
     @classmethod
@@ -55,7 +56,7 @@ class Allreduce(SameShapeRequest):
                     adasum.allreduce(transport, term, result, DTYPES[dtype], group.rank, group.size)
                 if signature.postscale != 1:
                     transport.memory.scale(target, target, ops.scaling(dtype, signature.postscale))
-            elif how := ops.reduction(signature.op, dtype, group.size, signature.postscale):
+            elif how := ops.reduction(signature.op, dtype, group.size, signature.postscale, signature.wire):
                 transport.allreduce(source, target, how)
             else:
                 ExactAverage(transport, dtype, group.size, signature.postscale).allreduce(source, target)
@@ -110,9 +111,10 @@ def _signature(
     postscale: float,
     fusable: bool,
     purpose: str,
+    wire: str,
 ) -> Signature:
     name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
-    details = {"op": name, "prescale": prescale, "postscale": postscale, "purpose": purpose}
+    details = {"op": name, "prescale": prescale, "postscale": postscale, "purpose": purpose, "wire": wire}
     return signature_of(
         "allreduce", described, joinable=True, fusable=fusable and name != "Adasum", **details
     )

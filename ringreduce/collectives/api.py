@@ -17,7 +17,7 @@ from ringreduce.collectives.allgather import Allgather
 from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.alltoall import Alltoall
 from ringreduce.collectives.broadcast import Broadcast
-from ringreduce.collectives.compression import Compressor, overflowed
+from ringreduce.collectives.compression import Compressor, compressed
 from ringreduce.collectives.framework import Framework
 from ringreduce.collectives.handles import submit, synchronize
 from ringreduce.collectives.messages import Message, channel
@@ -323,16 +323,11 @@ class Collectives(Generic[T]):
     ) -> list[T]:
         if compression is Compressor:
             return self._run(kind, tensors, name, process_set, how)
-        packed = [compression.compress(tensor) for tensor in tensors]
-        results = self._run(kind, [tensor for tensor, _ in packed], name, process_set, how)
-        suspect = overflowed(
-            compression, [(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
+        if kind is Allreduce:
+            how = *how, False, False, ""  # Its arguments up to the wire.
+        return compressed(
+            lambda each, wire: self._run(kind, each, name, process_set, (*how, wire)), tensors, compression
         )
-        if kind is not Allreduce:  # Each rank sees other values.
-            suspect = any(allgather_object(suspect, name, process_set))
-        if suspect:
-            return self._run(kind, tensors, name, process_set, how)
-        return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
 
     def _run(
         self, kind: Kind, tensors: Sequence[T], name: str | None, process_set: ProcessSet, how: Arguments

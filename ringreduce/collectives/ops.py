@@ -54,7 +54,7 @@ def check(op: object, prescale: float, postscale: float, dtypes: Iterable[str]) 
 
 
 @functools.lru_cache(maxsize=256)
-def reduction(op: str, dtype_name: str, ranks: int, scale: float) -> Reduction | None:
+def reduction(op: str, dtype_name: str, ranks: int, scale: float, wire: str = "") -> Reduction | None:
     """None for the average of integers, which the kernels cannot hold: see exact_average."""
     dtype = DTYPES[dtype_name]
     if dtype.kind == "bool":  # An average that is truncated is true only if all terms are.
@@ -62,7 +62,9 @@ def reduction(op: str, dtype_name: str, ranks: int, scale: float) -> Reduction |
     if dtype.kind == "integer" and op == "Average":
         return None
     element = dtype.element if op == "Product" else dtype.part
-    return Reduction(element, _OPERATIONS[op], ranks if op == "Average" else 1, scale)
+    narrow = wire and dtype_name in ("float32", "float64") and _OPERATIONS[op] == Operation.sum
+    divisor = ranks if op == "Average" else 1
+    return Reduction(element, _OPERATIONS[op], divisor, scale, DTYPES[wire].element if narrow else element)
 
 
 def with_reduction(rule: Callable[..., T], signature: Signature) -> Callable[..., T]:

@@ -27,6 +27,7 @@ class Reducescatter(TensorRequest):
         op: int,
         prescale: float = 1.0,
         postscale: float = 1.0,
+        wire: str = "",
     ) -> None:
         described = self._unpack(framework, tensors, writable=False)
         name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
@@ -34,9 +35,8 @@ class Reducescatter(TensorRequest):
             raise RingreduceError(
                 f"{self.collective} on rank {group.job_rank}: Adasum works with allreduce only."
             )
-        self.signature = signature_of(
-            self.collective, described, op=name, prescale=prescale, postscale=postscale, root=self._root
-        )
+        details = {"op": name, "prescale": prescale, "postscale": postscale, "wire": wire, "root": self._root}
+        self.signature = signature_of(self.collective, described, **details)
         self.result, self._targets = [], []
         for dense, description in zip(self._inputs, described, strict=True):
             result, address = framework.allocate(dense, self._own_shape(description, group))
@@ -62,7 +62,7 @@ class Reducescatter(TensorRequest):
                 originals, parts = parts, list(map(transport.memory.buffer, scaled))
                 for part, original in zip(parts, originals, strict=True):
                     transport.memory.scale(part, original, ops.scaling(dtype, signature.prescale))
-            if how := ops.reduction(signature.op, dtype, group.size, signature.postscale):
+            if how := ops.reduction(signature.op, dtype, group.size, signature.postscale, signature.wire):
                 transport.reducescatter(parts, target, how)
             else:
                 average = ExactAverage(transport, dtype, group.size, signature.postscale)

@@ -70,6 +70,11 @@ _WHOLE_REQUEST = (
         "Pass the same factors on every rank; to weight the ranks, multiply each one's tensor first.",
     ),
     _Aspect(
+        "its compression",
+        lambda signature: f"compression to {signature.wire}" if signature.wire else "no compression",
+        "Pass the same compression on every rank.",
+    ),
+    _Aspect(
         "its root rank",
         lambda signature: f"root_rank={signature.root}",
         "Pass the same root_rank on every rank.",

@@ -28,6 +28,7 @@ class Signature:
     op: str = ""
     prescale: float = 1.0
     postscale: float = 1.0
+    wire: str = ""  # The 16-bit dtype in which sums of wider floats may travel.
     root: int | None = None
     purpose: str = ""  # Whatever else the caller needs the ranks to agree on, in words.
     joinable: bool = False  # It can run without the ranks that have joined.
@@ -62,6 +63,5 @@ class Signature:
     @cached_property
     def fusion_key(self) -> Hashable:
         """Equal for requests that can be fused with each other, and None for those that cannot be."""
-        return (
-            (self.collective, *self.kinds, self.op, self.prescale, self.postscale) if self.fusable else None
-        )
+        key = self.collective, *self.kinds, self.op, self.prescale, self.postscale, self.wire
+        return key if self.fusable else None

@@ -1,4 +1,4 @@
-"""Sending floats in 16 bits, on any back end."""
+"""The compressors, on any back end."""
 
 from __future__ import annotations
 
@@ -7,45 +7,28 @@ from typing import Any
 
 import keras
 
+from ringreduce.collectives import compression
 from ringreduce.collectives.compression import Compressor as Compressor
 
 
-def _operations(tensor: Any) -> tuple[Any, Any, Any]:
-    """cast, all and isfinite. ringreduce.tensorflow uses this module whatever Keras's back end is."""
-    tf = sys.modules.get("tensorflow")
-    if tf is not None and isinstance(tensor, tf.Tensor):
-        return tf.cast, tf.reduce_all, tf.math.is_finite
-    return keras.ops.cast, keras.ops.all, keras.ops.isfinite
-
-
-class _Narrowing(Compressor):
-    dtype: str
-
-    @classmethod
-    def compress(cls, tensor: Any) -> tuple[Any, str | None]:
-        cast, _, _ = _operations(tensor)
-        dtype = keras.backend.standardize_dtype(tensor.dtype)
-        return (cast(tensor, cls.dtype), dtype) if dtype in ("float32", "float64") else (tensor, None)
+class _Narrowing(compression.Narrowing):
+    @staticmethod
+    def dtype_name(tensor: Any) -> str:
+        return str(keras.backend.standardize_dtype(tensor.dtype))
 
     @staticmethod
-    def decompress(tensor: Any, ctx: str | None) -> Any:
-        cast, _, _ = _operations(tensor)
-        return cast(tensor, ctx) if ctx else tensor
+    def cast(tensor: Any, dtype: Any) -> Any:
+        tf = sys.modules.get("tensorflow")  # ringreduce.tensorflow comes here whatever Keras's back end is.
+        cast = tf.cast if tf is not None and isinstance(tensor, tf.Tensor) else keras.ops.cast
+        return cast(tensor, keras.backend.standardize_dtype(dtype))
 
 
 class FP16Compressor(_Narrowing):
-    """A reduction whose values pass 65504 is repeated without compression."""
-
-    dtype = "float16"
-
-    @staticmethod
-    def overflowed(tensor: Any, ctx: str | None) -> Any:
-        _, every, is_finite = _operations(tensor)
-        return ctx is not None and ~every(is_finite(tensor))
+    wire = "float16"
 
 
 class BF16Compressor(_Narrowing):
-    dtype = "bfloat16"
+    wire = "bfloat16"
 
 
 NoneCompressor = Compressor
@@ -55,3 +38,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    powersgd = staticmethod(compression.Compression.powersgd)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ringreduce import runtime
 from ringreduce.collectives.arrays import ARRAYS
+from ringreduce.collectives.compression import compressed
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.keras.backends.base import Backend, Reduction
 from ringreduce.process_sets import ProcessSet
@@ -123,13 +124,14 @@ class Reducer:
         for number, bucket in enumerate(self._buckets(dense, variables)):
             name = f"gradient bucket {number}"
             purpose = f"{len(bucket)} gradients, whose places hash to {zlib.crc32(str(bucket).encode()):08x}"
-            allreduce = partial(backend.allreduce, how=self.how, name=name, purpose=purpose)
+            allreduce = partial(self._allreduce, name=name, purpose=purpose)
             tensors = [backend.dense(gradients[index]) for index in bucket]
-            for index, result in zip(
-                bucket, backend.compressed(allreduce, tensors, self._compression), strict=True
-            ):
+            for index, result in zip(bucket, compressed(allreduce, tensors, self._compression), strict=True):
                 results[index] = result
         return results
+
+    def _allreduce(self, tensors: Sequence[Any], wire: str, name: str, purpose: str) -> list[Any]:
+        return self.backend.allreduce(tensors, self.how._replace(wire=wire), name, purpose)
 
     def _shared_places(self, variables: Sequence[Any]) -> Sequence[int]:
         own = self._local + [weight for layer in self._local_layers for weight in layer.trainable_weights]

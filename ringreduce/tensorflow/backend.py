@@ -59,7 +59,7 @@ class TensorFlow(Backend):
 
     def allreduce(self, tensors: Sequence[Any], how: Reduction, name: str, purpose: str = "") -> list[Any]:
         peers = Peers(number_of(how.process_set), name, overlap=bool(purpose))
-        return peers.allreduce(tensors, how.op, how.prescale, how.postscale, purpose)
+        return peers.allreduce(tensors, how.op, how.prescale, how.postscale, purpose, how.wire)
 
     def cond(self, conditions: Sequence[Any], if_any: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return tf.compat.v1.cond(tf.reduce_any(conditions), if_any, otherwise, strict=True)

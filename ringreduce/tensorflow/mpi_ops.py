@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from ringreduce.collectives.api import as_list, resolve_op
-from ringreduce.collectives.compression import Compressor
+from ringreduce.collectives.compression import Compressor, compressed
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.common import *  # noqa: F403
 from ringreduce.process_sets import ProcessSet
@@ -176,13 +174,16 @@ def local_size_op(name: str | None = None) -> Any:
     return Peers(0, name).number("query", "local_size")
 
 
-def _allreduce(peers: Peers, tensors: Sequence[Any], compression: Any, op: int, *factors: Any) -> list[Any]:
+def _allreduce(
+    peers: Peers, tensors: Sequence[Any], compression: Any, op: int, prescale: float, postscale: float
+) -> list[Any]:
+    factors = prescale, postscale
     sparse = list(map(TENSORFLOW.is_sparse, tensors))
     if any(sparse) and factors != (1, 1):
         raise NotImplementedError("IndexedSlices take no scale factors. Multiply their values instead.")
     dense = [each for each in tensors if not TENSORFLOW.is_sparse(each)]
     results = iter(
-        TENSORFLOW.compressed(lambda each: peers.allreduce(each, op, *factors), dense, compression)
+        compressed(lambda each, wire: peers.allreduce(each, op, *factors, "", wire), dense, compression)
     )
     return [
         allreduce_slices(peers.part(str(index)), tensor, op) if sparse[index] else next(results)
@@ -190,8 +191,9 @@ def _allreduce(peers: Peers, tensors: Sequence[Any], compression: Any, op: int, 
     ]
 
 
-def _reducescatter(peers: Peers, tensors: Sequence[Any], compression: Any, *how: Any) -> list[Any]:
-    def anywhere(overflows: list[Any]) -> list[Any]:  # Each rank sees other values.
-        return peers.part("overflow").allreduce([tf.reduce_any(overflows)], ReduceOp.Max, 1, 1)
-
-    return TENSORFLOW.compressed(lambda each: peers.reducescatter(each, *how), tensors, compression, anywhere)
+def _reducescatter(
+    peers: Peers, tensors: Sequence[Any], compression: Any, op: int, prescale: float, postscale: float
+) -> list[Any]:
+    return compressed(
+        lambda each, wire: peers.reducescatter(each, op, prescale, postscale, wire), tensors, compression
+    )

@@ -39,10 +39,10 @@ class Peers:
         self.size: Any = None  # Only for the gradient of reducescatter.
 
     def allreduce(
-        self, tensors: Tensors, op: int, prescale: float, postscale: float, purpose: str = ""
+        self, tensors: Tensors, op: int, prescale: float, postscale: float, purpose: str = "", wire: str = ""
     ) -> list[Any]:
         tensors = _dense("allreduce", tensors)
-        how = *_reduction("allreduce", tensors, op, prescale, postscale), False, False, purpose
+        how = *_reduction("allreduce", tensors, op, prescale, postscale), False, False, purpose, wire
         return self._apply("allreduce", how, tensors, tensors)
 
     def broadcast(self, tensors: Tensors, root_rank: int) -> list[Any]:
@@ -65,13 +65,15 @@ class Peers:
             "alltoall", (), inputs, [self._with_rows("alltoall", inputs[0], lambda r: r), counts]
         )
 
-    def reducescatter(self, tensors: Tensors, op: int, prescale: float, postscale: float) -> list[Any]:
+    def reducescatter(
+        self, tensors: Tensors, op: int, prescale: float, postscale: float, wire: str
+    ) -> list[Any]:
         def share(rows: Any) -> Any:
             own: Any = process_set_of(self._spec.process_set).rank()
             return (rows + self._ranks() - 1 - own) // self._ranks()
 
         tensors = _dense("reducescatter", tensors)
-        how = _reduction("reducescatter", tensors, op, prescale, postscale)
+        how = *_reduction("reducescatter", tensors, op, prescale, postscale), wire
         results = [self._with_rows("reducescatter", each, share) for each in tensors]
         return self._apply("reducescatter", how, tensors, results)
 
@@ -160,7 +162,7 @@ _RULES: dict[str, Callable[[Peers, Tensors, list[int], Any, tuple[Any, ...]], li
         peers, upstream, [slice(last[place, 0], last[place, 1]) for place in places]
     ),
     "alltoall": lambda peers, upstream, places, last, how: gradients.alltoall(peers, upstream, last),
-    "reducescatter": lambda peers, upstream, places, last, how: _reducescatter_rule(peers, upstream, how),
+    "reducescatter": lambda peers, upstream, places, last, how: _reducescatter_rule(peers, upstream, how[:3]),
 }
 
 

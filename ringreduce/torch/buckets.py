@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ringreduce.collectives.allreduce import Allreduce, RepeatedAllreduce
-from ringreduce.collectives.compression import Compressor, overflowed
+from ringreduce.collectives.compression import wire_of
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.signature import Signature
 from ringreduce.torch.gradient import Gradient
@@ -42,11 +42,15 @@ class Bucket:
     ) -> None:
         """Start to reduce these tensors, for some of its gradients or for all."""
         self.launched = True
-        self._leaving, self._tensors = gradients, tensors
+        self._leaving = gradients
         for gradient, tensor in zip(gradients, tensors, strict=True):
             gradient.in_flight = tensor
         self._policy = gradients[0].policy
-        self._send(self._policy.compression, coordinator, wake)
+        if self._orders:
+            orders = map(self._orders.get, gradients)
+            tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
+        self.request = self._begin(tensors, coordinator)
+        coordinator.submit(self.request, self._name, wake)
 
     @property
     def can_land_for_free(self) -> bool:
@@ -61,37 +65,29 @@ class Bucket:
     def land(self, coordinator: Coordinator) -> list[Gradient] | None:
         """Wait, and return the gradients whose `in_flight` now holds the result; None if they left again."""
         coordinator.wait(self.request)
-        if self._compressed:
-            compression = self._policy.compression
-            # Every rank has the same bits, so all decide alike.
-            if overflowed(compression, [(packed, ctx) for _, packed, ctx in self._compressed]):
-                self._send(Compressor, coordinator, wake=True)
-                return None
-            for tensor, packed, ctx in self._compressed:
-                TENSORS.assign(tensor, compression.decompress(packed, ctx))
-        del self.request, self._compressed, self._tensors
+        for tensor, packed, ctx in self._compressed:
+            TENSORS.assign(tensor, self._policy.compression.decompress(packed, ctx))
+        del self.request, self._compressed
         return self._leaving
 
-    def _send(self, compression: Any, coordinator: Coordinator, wake: bool) -> None:
-        tensors = self._tensors
-        if self._orders:
-            orders = map(self._orders.get, self._leaving)
-            tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
+    def _begin(self, tensors: list[torch.Tensor], coordinator: Coordinator) -> Allreduce:
+        compression = self._policy.compression
         self._compressed = []
-        if compression is not Compressor:
+        if (wire := wire_of(compression)) is None:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
             tensors = [packed for _, packed, _ in self._compressed]
-        self.request = self._make_request(tensors, coordinator)
-        coordinator.submit(self.request, self._name, wake)
+        return self._make_request(tensors, wire or "", coordinator)
 
-    def _make_request(self, tensors: list[torch.Tensor], coordinator: Coordinator) -> Allreduce:
+    def _make_request(self, tensors: list[torch.Tensor], wire: str, coordinator: Coordinator) -> Allreduce:
         whole, policy = len(tensors) == len(self.gradients), self._policy
-        facts = [policy.op, policy.predivide, *map(_FACTS, tensors)]
+        facts = [policy.op, policy.predivide, wire, *map(_FACTS, tensors)]
         if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
             return RepeatedAllreduce(self._last[1], tensors, addresses)
         purpose = self._purpose if whole else self._describe(self._leaving)
         how = policy.op, 1 / policy.predivide, policy.predivide
-        request = Allreduce(TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose)
+        request = Allreduce(
+            TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose, wire=wire
+        )
         if whole and request.flight is None and not any(map(torch.is_complex, tensors)):
             self._last = facts, request.signature
         return request

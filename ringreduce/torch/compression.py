@@ -1,39 +1,32 @@
-"""Sending floats in 16 bits."""
+"""The compressors, for PyTorch's tensors."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from ringreduce.collectives import compression
 from ringreduce.collectives.compression import Compressor as Compressor
+from ringreduce.collectives.compression import Narrowing
 
 
-class _Narrowing(Compressor):
-    dtype: torch.dtype
-
-    @classmethod
-    def compress(cls, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        wider = tensor.is_floating_point() and tensor.element_size() > 2
-        return tensor.to(cls.dtype) if wider else tensor, tensor.dtype
+class _Narrowing(Narrowing):
+    @staticmethod
+    def dtype_name(tensor: torch.Tensor) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
 
     @staticmethod
-    def decompress(tensor: torch.Tensor, ctx: torch.dtype) -> torch.Tensor:
-        return tensor.to(ctx)
+    def cast(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
+        return tensor.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
 class FP16Compressor(_Narrowing):
-    """An allreduce whose values pass 65504 is repeated without compression."""
-
-    dtype = torch.float16
-
-    @staticmethod
-    def overflowed(tensor: torch.Tensor, ctx: torch.dtype) -> bool:
-        if tensor.dtype == ctx or not tensor.numel():
-            return False
-        return not torch.stack(torch.aminmax(tensor.detach())).isfinite().all()
+    wire = "float16"
 
 
 class BF16Compressor(_Narrowing):
-    dtype = torch.bfloat16
+    wire = "bfloat16"
 
 
 NoneCompressor = Compressor
@@ -43,3 +36,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    powersgd = staticmethod(compression.Compression.powersgd)

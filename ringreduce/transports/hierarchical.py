@@ -34,7 +34,7 @@ class Hierarchical:
         self._staging = Scratch(self._staged_per_rank * sum(sizes))
 
     def allreduce(self, source: Buffer, target: Buffer, how: Reduction) -> None:
-        if source.size <= self._ring.small_bytes:
+        if self._ring.is_small(source.size, how):
             self._reduce_to_leader(source, target, how)
             if self._leads:
                 self._ring.allreduce(target, target, how)

@@ -71,4 +71,4 @@ def weight(how: Reduction, terms: int) -> float:
 
 def partial(how: Reduction, terms: int) -> Reduction:
     """The reduction that yields such a partial result."""
-    return Reduction(how.element, how.operation, weight(how, terms), 1)
+    return Reduction(how.element, how.operation, weight(how, terms), 1, how.wire)

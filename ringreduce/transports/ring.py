@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial as bind
 
-from ringreduce._native import Buffer, Reduction, combine, copy
+from ringreduce._native import Buffer, Reduction, combine, combine_packed, copy, pack, packed_size, unpack
 from ringreduce.transports.host_memory import HOST, Scratch
 from ringreduce.transports.pipeline import Pipeline, Task, Track
 from ringreduce.transports.protocol import EMPTY, cut, partial, weight
@@ -13,6 +13,8 @@ from ringreduce.transports.wire import ALLTOALL_TAG, Wire
 
 # Below this the number of hops matters more than the bytes, which the logarithmic paths send again.
 _SMALL_BYTES = 32 << 10
+# Up to this, 16 bits on the wire save less than an extra hop costs.
+_UNPACKED_BYTES = 32 << 10
 _LARGEST_MESSAGE = 1 << 30  # MPI counts are 32 bits wide.
 
 
@@ -32,8 +34,12 @@ class Ring:
         self.small_bytes = self._segment if self._size == 2 else min(self._segment, _SMALL_BYTES)
         self._small = Scratch(self.small_bytes)
 
+    def is_small(self, size: int, how: Reduction) -> bool:
+        """Whether a reduction takes the fewest hops, and so is not packed."""
+        return size <= self.small_bytes and (how.wire == how.element or size <= _UNPACKED_BYTES)
+
     def allreduce(self, source: Buffer, target: Buffer, how: Reduction) -> None:
-        if source.size <= self.small_bytes:
+        if self.is_small(source.size, how):
             return self._pipeline.run_one(bind(self._double, source, target, how))
         self._pipeline.run(
             self.allreduce_block(source.slice(at, self.block_bytes), target.slice(at, self.block_bytes), how)
@@ -45,19 +51,24 @@ class Ring:
             if source.size:
                 results = target.split(self._size, how.element_size)
                 parts = source.split(self._size, how.element_size)
-                yield from self._reduce_round(parts, results[self._me], how, track)
-                yield from self._pass_round(results, track)
+                if how.wire == how.element:
+                    yield from self._reduce_round(parts, results[self._me], how, track)
+                    yield from self._pass_round(results, track)
+                else:
+                    yield from self._reduce_packed(parts, results[self._me], how, track, to_pass_on=True)
+                    yield from self._pass_packed(results, how, track)
 
         return task
 
     def reducescatter(self, parts: Sequence[Buffer], target: Buffer, how: Reduction) -> None:
         sizes = [part.size for part in parts]
-        if sum(sizes) <= self.small_bytes:
+        if self.is_small(sum(sizes), how):
             everything = self._small.first(sum(sizes))
             self.allreduce(Buffer.join(parts), everything, how)
             return copy(target, cut(everything, sizes)[self._me])
+        reduce = self._reduce_round if how.wire == how.element else self._reduce_packed
         self._pipeline.run(
-            bind(self._reduce_round, self._block(parts, at), target.slice(at, self._segment), how)
+            bind(reduce, self._block(parts, at), target.slice(at, self._segment), how)
             for at in range(0, max(sizes), self._segment)
         )
 
@@ -107,6 +118,36 @@ class Ring:
         for hop in range(self._size - 1):
             outgoing, incoming = parts[self._me - hop], parts[self._me - hop - 1]
             yield from track.exchange(outgoing, self._neighbour(1), incoming, self._neighbour(-1))
+
+    def _reduce_packed(
+        self, parts: Sequence[Buffer], result: Buffer, how: Reduction, track: Track, to_pass_on: bool = False
+    ) -> Task:
+        """A reduce round in 16 bits. A result `to_pass_on` is left packed too, and rounded to match."""
+        me, own_terms = self._me, self._terms[self._me]
+        outgoing, terms = track.outbound.first(packed_size(parts[me - 1].size, how)), 0
+        pack(outgoing, parts[me - 1], how)
+        for hop in range(1, self._size):
+            own = parts[me - hop - 1]
+            arrived = track.inbound.first(packed_size(own.size, how))
+            yield from track.exchange(outgoing, self._neighbour(1), arrived, self._neighbour(-1))
+            terms += self._terms[me - hop]
+            outgoing = track.outbound.first(arrived.size)
+            weighted = (arrived, weight(how, terms)), (own, weight(how, own_terms))
+            if hop < self._size - 1:
+                combine_packed(outgoing, EMPTY, *weighted, partial(how, terms + own_terms))
+            else:
+                combine_packed(outgoing if to_pass_on else EMPTY, result, *weighted, how)
+
+    def _pass_packed(self, parts: Sequence[Buffer], how: Reduction, track: Track) -> Task:
+        """Each part is passed on as it arrived, so every member unpacks the same bits."""
+        full, free = track.outbound, track.inbound
+        for hop in range(self._size - 1):
+            part = parts[self._me - hop - 1]
+            outgoing = full.first(packed_size(parts[self._me - hop].size, how))
+            arrived = free.first(packed_size(part.size, how))
+            yield from track.exchange(outgoing, self._neighbour(1), arrived, self._neighbour(-1))
+            unpack(part, arrived, how)
+            full, free = free, full
 
     def _relay(self, segment: Buffer, root: int, track: Track) -> Task:
         if self._me != root:

@@ -32,6 +32,18 @@ void check_reduction(const Reduction& how, size_t count, size_t term_count, bool
   CHECK(nan_payloads_may_differ || result.bytes() == inputs[0].bytes());
 }
 
+// Each buffer has exactly the size that it needs, so that the sanitizer sees a step beyond it.
+void check_packing(const Reduction& how, size_t count, std::mt19937& random) {
+  size_t element = how.element_size();
+  Scattered own(noise(count * element, random), element, random), other(own.bytes(), element, random);
+  std::vector<char> in(packed_size(count * element, how)), out(in.size());
+  Buffer arrived(in.data(), in.size()), leaving(out.data(), out.size());
+  pack(arrived, own.buffer, how);
+  combine_packed(leaving, own.buffer, {arrived}, {own.buffer}, how);
+  unpack(other.buffer, leaving, how);
+  CHECK(own.bytes() == other.bytes());
+}
+
 }  // namespace
 
 void check_buffers() {
@@ -61,6 +73,13 @@ void check_kernels() {
 #undef X
   for (const std::string& set : instruction_sets()) {
     use_instruction_set(set);
+    for (Element element : {Element::float32, Element::float64}) {
+      for (Element wire : {Element::float16, Element::bfloat16}) {
+        for (size_t count : {0, 1, 15, 512, 1300}) {
+          check_packing({element, Operation::sum, 2, 1, wire}, count, random);
+        }
+      }
+    }
     for (Element element : elements) {
       for (Operation op : {Operation::sum, Operation::min, Operation::max, Operation::product}) {
         if (element >= Element::complex64 && op != Operation::product) continue;

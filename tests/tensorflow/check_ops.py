@@ -180,16 +180,31 @@ def test_indexed_slices(mode):
 
 
 @everywhere
-def test_compression_and_its_overflow(mode):
+def test_compression_rounds_only_between_hosts_and_cannot_overflow(mode):
     def collectives(x):
         fp16 = {"compression": hvd.Compression.fp16, "op": hvd.Sum}
-        return [hvd.allreduce(x[0], **fp16), hvd.allreduce(x, **fp16), hvd.reducescatter(x, **fp16)]
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = [hvd.allreduce(x, **fp16), hvd.reducescatter(x, **fp16)]
+        return [*results, tape.gradient(results, x)]
 
-    x = np.array([1 + 2**-12, *[60000] * (hvd.size() - 1)], np.float32)
-    rounded, repeated, share = run(mode, collectives, x)
-    assert (rounded, rounded.dtype) == (hvd.size(), np.float32)
-    assert_array_equal(repeated, hvd.size() * x)
-    assert share == hvd.size() * x[hvd.rank()]
+    x = np.full(6000 * hvd.size(), 2**17 + 1, np.float32)
+    total, share, gradient = run(mode, collectives, x)
+    apart = hvd.local_size() < hvd.size()
+    assert_array_equal(total, np.full(x.size, hvd.size() * (2**17 + (not apart)), np.float32), strict=True)
+    assert_array_equal(share, np.full(6000, hvd.size() * 2**17 + (1 if apart else hvd.size())))
+    assert_array_equal(gradient, 2 * hvd.size())
+
+
+@everywhere
+def test_a_subclass_of_a_compressor_has_its_methods_called(mode):
+    class Doubling(hvd.Compression.fp16):
+        @classmethod
+        def decompress(cls, tensor, ctx):
+            return 2 * super().decompress(tensor, ctx)
+
+    result = run(mode, lambda x: hvd.allreduce(x, compression=Doubling), np.float32(1 + 2**-12))
+    assert (result, result.dtype) == (2, np.float32)
 
 
 @everywhere

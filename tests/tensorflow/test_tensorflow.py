@@ -18,8 +18,8 @@ def test_ops_and_training():
 
 def test_buckets_between_hosts():
     """Each variable is a bucket, and each rank a host, so buckets travel while the graph goes on."""
-    checks = "tests/tensorflow/check_training.py", "-k", "function and (test_tape or loop or sync)"
-    run_checks(3, "-p", "tests.tensorflow.separate_hosts", *checks)
+    chosen = "check_training and function and (test_tape or loop or sync) or rounds_only"
+    run_checks(3, "-p", "tests.tensorflow.separate_hosts", "tests/tensorflow", "-k", chosen)
 
 
 def test_the_tape_example_learns():

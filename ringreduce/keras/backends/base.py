@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from ringreduce.collectives.allreduce import Allreduce
-from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.framework import Framework
 from ringreduce.process_sets import ProcessSet
 
@@ -21,12 +20,13 @@ class Reduction(NamedTuple):
     op: int
     prescale: float = 1.0
     postscale: float = 1.0
+    wire: str = ""
 
     def run(self, framework: Framework, tensors: Sequence[Any], name: str, purpose: str = "") -> list[Any]:
         """At once, on tensors that have values."""
         coordinator = self.process_set.coordinator()
-        factors = self.prescale, self.postscale
-        request = Allreduce(framework, coordinator.group, tensors, self.op, *factors, purpose=purpose)
+        how = self.op, self.prescale, self.postscale
+        request = Allreduce(framework, coordinator.group, tensors, *how, purpose=purpose, wire=self.wire)
         coordinator.run(request, name)
         return request.result
 
@@ -91,21 +91,3 @@ class Backend(abc.ABC):
     def differ(self, gradients: Sequence[Any], process_set: ProcessSet) -> Any:
         """Collective. Whether the ranks have different values."""
         return True
-
-    def compressed(
-        self,
-        reduce: Callable[[Sequence[Any]], list[Any]],
-        tensors: Sequence[Any],
-        compression: Any,
-        anywhere: Callable[[list[Any]], list[Any]] = list,
-    ) -> list[Any]:
-        """Reduce compressed tensors, and the original ones if those overflow."""
-        if compression is Compressor or not tensors:
-            return reduce(tensors)
-        packed, contexts = zip(*map(compression.compress, tensors), strict=True)
-        reduced = list(zip(reduce(packed), contexts, strict=True))
-        results = [compression.decompress(*each) for each in reduced]
-        overflowed = getattr(compression, "overflowed", Compressor.overflowed)
-        if overflows := [flag for each in reduced if (flag := overflowed(*each)) is not False]:
-            results = list(self.cond(anywhere(overflows), lambda: reduce(tensors), lambda: results))
-        return results

@@ -11,6 +11,7 @@ from jax.experimental import io_callback
 
 import ringreduce
 from ringreduce.collectives.arrays import ARRAYS
+from ringreduce.collectives.compression import Compressor, compressed
 from ringreduce.keras.backends.base import Backend, Reduction
 
 
@@ -20,11 +21,12 @@ class _Collectives:
     def allreduce(self, tensor: Any, **options: Any) -> Any:
         compression = options.pop("compression")
 
-        def reduce(tensors: Sequence[Any]) -> list[Any]:
+        def reduce(tensors: Sequence[Any], wire: str) -> list[Any]:
+            options["compression"] = compression if wire else Compressor
             return _on_host(lambda arrays: [ringreduce.allreduce(arrays[0], **options)], tensors)
 
         if isinstance(tensor, jax.core.Tracer):
-            return JAX.compressed(reduce, [tensor], compression)[0]
+            return compressed(reduce, [tensor], compression)[0]
         return self.__getattr__("allreduce")(tensor, compression=compression, **options)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
