@@ -5,8 +5,9 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/tensorflow/*)
 FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp tests/sanitize/*.cpp tests/sanitize/*.h)
 WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
+INSTALL_CACHE ?= build/install
 
-.PHONY: demo test test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster bench-sweep bench-gpu
+.PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster bench-sweep bench-gpu
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -18,6 +19,10 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest
+
+# ARGS chooses cells. docs/installing.md lists them.
+test-install:
+	$(PYTHON) -m tests.install --cache $(INSTALL_CACHE) $(ARGS)
 
 # Needs no network: it builds into $(PYTHON), which has PyTorch for CUDA. docs/gpus.md lists the rest.
 test-gpu:

@@ -1,0 +1,1 @@
+"""Installs the package in each way that a user can, and trains with it: `make test-install`."""
