@@ -7,7 +7,7 @@ WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
 INSTALL_CACHE ?= build/install
 
-.PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format bench bench-cluster bench-sweep bench-gpu
+.PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format dist bench bench-cluster bench-sweep bench-gpu
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -66,6 +66,14 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(FORMATTED)
+
+# The sdist, and from it a manylinux wheel for each Python. It needs Docker or Podman.
+dist:
+	$(PYTHON) -m venv build/dist-tools
+	build/dist-tools/bin/pip install --quiet build 'cibuildwheel>=3'
+	rm -rf dist
+	build/dist-tools/bin/python -m build --sdist
+	build/dist-tools/bin/cibuildwheel --output-dir dist $(ARGS) dist/*.tar.gz
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,11 +1,16 @@
 """Builds csrc/ into two extensions, which link no MPI, CUDA or framework."""
 
+import platform
+import sys
 from pathlib import Path
 
 import nanobind
 from setuptools import Extension, setup
 
-NANOBIND = Path(nanobind.source_dir()).parent
+if platform.libc_ver()[0] != "glibc":
+    sys.exit("ringreduce needs Linux with glibc. On macOS, Windows or Alpine, use a container or WSL 2.")
+
+NANOBIND = Path(nanobind.include_dir()).parent
 
 
 def extension(name: str, folder: str) -> Extension:
