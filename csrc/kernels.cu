@@ -6,18 +6,19 @@ using Word = unsigned long long;
 
 // ringreduce/transports/cuda/memory.py has the same constants and the same Job.
 constexpr int kMostPieces = 120;  // A kernel's arguments hold 4 KiB.
+constexpr int kMostListedTerms = 16;
 constexpr Word kTileBytes = 16 << 10;
+constexpr unsigned kLoadsAhead = 4;  // With fewer in flight, a thread leaves the memory idle.
 
 enum Operation : Word { kSum, kMin, kMax, kProduct };
 
-// Contiguous memory. Each block of threads works on one tile of one piece.
-struct Piece {
-  Word target, source, bytes, first_tile;
-};
-
-// target = scale * (operation over weight * term) / divisor. Term t lies t * stride bytes after the source.
+// target = scale * (operation over weight * term) / divisor.
+//
+// A piece is contiguous memory, and each block of threads works on one tile of one piece. Term t lies
+// t * stride bytes after the source, or offsets[t] if there is no stride.
 struct Job {
-  Piece pieces[kMostPieces];
+  Word targets[kMostPieces], sources[kMostPieces], bytes[kMostPieces], first_tiles[kMostPieces];
+  Word offsets[kMostListedTerms];
   Word piece_count, terms, stride;
   Operation operation;
   double weight, divisor, scale;
@@ -60,8 +61,7 @@ INLINE unsigned short to_half(float value) {
 INLINE bool less(double a, double b) { return a < b; }
 
 struct Tile {
-  char* target;
-  const char* source;
+  Word target, source;
   unsigned bytes;
 };
 
@@ -69,45 +69,79 @@ INLINE Tile own_tile(const Job& job) {
   int low = 0, high = job.piece_count;
   while (high - low > 1) {
     int middle = (low + high) / 2;
-    (job.pieces[middle].first_tile <= blockIdx.x ? low : high) = middle;
+    (job.first_tiles[middle] <= blockIdx.x ? low : high) = middle;
   }
-  Piece piece = job.pieces[low];
-  Word at = (blockIdx.x - piece.first_tile) * kTileBytes, left = piece.bytes - at;
-  return {(char*)(piece.target + at), (const char*)(piece.source + at),
-          unsigned(left < kTileBytes ? left : kTileBytes)};
+  Word at = (blockIdx.x - job.first_tiles[low]) * kTileBytes, left = job.bytes[low] - at;
+  return {job.targets[low] + at, job.sources[low] + at, unsigned(left < kTileBytes ? left : kTileBytes)};
 }
 
-template <class Unit>
-INLINE void copy_in_units(Tile tile) {
-  unsigned units = tile.bytes / sizeof(Unit);
-  for (unsigned i = threadIdx.x; i < units; i += blockDim.x) {
-    ((Unit*)tile.target)[i] = ((const Unit*)tile.source)[i];
+template <class T, unsigned kCount>
+struct alignas(kCount * sizeof(T)) Vector {
+  T values[kCount];
+};
+
+// Maps elements kCount at a time, and returns how many it has done. The addresses must be aligned for that.
+template <unsigned kCount, class To, class From, class Function>
+INLINE unsigned map_vectors(To* target, const From* source, unsigned count, Function function) {
+  unsigned vectors = count / kCount;
+  for (unsigned first = threadIdx.x; first < vectors; first += kLoadsAhead * blockDim.x) {
+    Vector<From, kCount> loaded[kLoadsAhead] = {};
+#pragma unroll
+    for (unsigned ahead = 0; ahead < kLoadsAhead; ++ahead) {
+      unsigned at = first + ahead * blockDim.x;
+      if (at < vectors) loaded[ahead] = ((const Vector<From, kCount>*)source)[at];
+    }
+#pragma unroll
+    for (unsigned ahead = 0; ahead < kLoadsAhead; ++ahead) {
+      unsigned at = first + ahead * blockDim.x;
+      Vector<To, kCount> mapped;
+#pragma unroll
+      for (unsigned i = 0; i < kCount; ++i) mapped.values[i] = function(loaded[ahead].values[i]);
+      if (at < vectors) ((Vector<To, kCount>*)target)[at] = mapped;
+    }
   }
-  for (unsigned i = units * sizeof(Unit) + threadIdx.x; i < tile.bytes; i += blockDim.x) {
-    tile.target[i] = tile.source[i];
-  }
+  return vectors * kCount;
 }
 
-struct alignas(16) Vector {
-  Word low, high;
+template <class To, class From, class Function>
+INLINE void map(To* target, const From* source, unsigned count, Function function) {
+  constexpr unsigned kCount = 16 / (sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From));
+  bool aligned = Word(target) % (kCount * sizeof(To)) == 0 && Word(source) % (kCount * sizeof(From)) == 0;
+  unsigned done = aligned ? map_vectors<kCount>(target, source, count, function) : 0;
+  map_vectors<1>(target + done, source + done, count - done, function);
+}
+
+struct Same {
+  template <class T>
+  INLINE T operator()(T value) const {
+    return value;
+  }
 };
 
 extern "C" __global__ void copy_pieces(const Job job) {
   Tile tile = own_tile(job);
-  Word both = (Word)tile.target | (Word)tile.source;
-  if (both % 16 == 0) {
-    copy_in_units<Vector>(tile);
-  } else if (both % 4 == 0) {
-    copy_in_units<unsigned>(tile);
-  } else {
-    copy_in_units<char>(tile);
-  }
+  unsigned words = (tile.target | tile.source) % 4 ? 0 : tile.bytes / 4, done = 4 * words;
+  if (words) map((unsigned*)tile.target, (const unsigned*)tile.source, words, Same{});
+  map_vectors<1>((char*)tile.target + done, (const char*)tile.source + done, tile.bytes - done, Same{});
 }
 
+// The terms of one element: in memory, or a single one that is already loaded.
 template <class T>
-INLINE T term(const char* first, const Job& job, Word index) {
-  return *(const T*)(first + index * job.stride);
-}
+struct Terms {
+  Word first;
+  const Job& job;
+  INLINE Word count() const { return job.terms; }
+  INLINE T operator[](Word index) const {
+    return *(const T*)(first + (job.stride ? index * job.stride : job.offsets[index]));
+  }
+};
+
+template <class T>
+struct OneTerm {
+  T value;
+  INLINE Word count() const { return 1; }
+  INLINE T operator[](Word) const { return value; }
+};
 
 template <class T>
 struct Integer {
@@ -115,10 +149,10 @@ struct Integer {
   static constexpr bool kSigned = T(-1) < T(1);
   static constexpr Word kLargest = ~Word{0} >> (64 - 8 * sizeof(T) + kSigned);
 
-  static INLINE T reduce(const char* first, const Job& job) {
-    T a = term<T>(first, job, 0);
-    for (Word index = 1; index < job.terms; ++index) {
-      T b = term<T>(first, job, index);
+  static INLINE T reduce(Terms<T> terms, const Job& job) {
+    T a = terms[0];
+    for (Word index = 1; index < terms.count(); ++index) {
+      T b = terms[index];
       if (job.operation == kSum) a = T(Word(a) + Word(b));
       if (job.operation == kProduct) a = T(Word(a) * Word(b));
       if (job.operation == kMin ? b < a : job.operation == kMax && a < b) a = b;
@@ -174,26 +208,28 @@ struct BrainFloat {
   }
 };
 
-template <class Format>
+template <class Format, class TermFormat = Format>
 struct Float {
   using Stored = typename Format::Stored;
   using Wide = typename Format::Wide;
 
-  static INLINE Stored reduce(const char* first, const Job& job) {
-    Wide result = accumulate(first, job, job.weight);
+  template <class Several>
+  static INLINE Stored reduce(Several terms, const Job& job) {
+    Wide result = accumulate(terms, job, job.weight);
     if (job.divisor != 1) {
       result = over(result, Wide(job.divisor));
-      if (!fits(result)) result = rescue(first, job);
+      if (!fits(result)) result = rescue(terms, job);
     }
     return Format::store(job.scale == 1 ? result : times(result, Wide(job.scale)));
   }
 
   static INLINE bool fits(Wide value) { return -Format::kLargest <= value && value <= Format::kLargest; }
 
-  static INLINE Wide accumulate(const char* first, const Job& job, Wide weight) {
-    Wide a = times(Format::load(term<Stored>(first, job, 0)), weight);
-    for (Word index = 1; index < job.terms; ++index) {
-      Wide b = times(Format::load(term<Stored>(first, job, index)), weight);
+  template <class Several>
+  static INLINE Wide accumulate(Several terms, const Job& job, Wide weight) {
+    Wide a = times(TermFormat::load(terms[0]), weight);
+    for (Word index = 1; index < terms.count(); ++index) {
+      Wide b = times(TermFormat::load(terms[index]), weight);
       if (job.operation == kSum) {
         a = plus(a, b);
       } else if (job.operation == kProduct) {
@@ -206,8 +242,9 @@ struct Float {
   }
 
   // Sums again with smaller terms. An average of finite terms can pass the largest value only by rounding.
-  static INLINE Wide rescue(const char* first, const Job& job) {
-    Wide small = accumulate(first, job, job.weight * 0x1p-32);
+  template <class Several>
+  static INLINE Wide rescue(Several terms, const Job& job) {
+    Wide small = accumulate(terms, job, job.weight * 0x1p-32);
     Wide average = over(small, Wide(job.divisor * 0x1p-32));
     if (fits(average) || !fits(small)) return average;
     return average < 0 ? -Format::kLargest : +Format::kLargest;
@@ -221,10 +258,10 @@ struct Complex {
     T real, imag;
   };
 
-  static INLINE Stored reduce(const char* first, const Job& job) {
-    Stored a = term<Stored>(first, job, 0);
-    for (Word index = 1; index < job.terms; ++index) {
-      Stored b = term<Stored>(first, job, index);
+  static INLINE Stored reduce(Terms<Stored> terms, const Job& job) {
+    Stored a = terms[0];
+    for (Word index = 1; index < terms.count(); ++index) {
+      Stored b = terms[index];
       a = {plus(times(a.real, b.real), times(a.imag, times(b.imag, T(-1)))),
            plus(times(a.real, b.imag), times(a.imag, b.real))};
     }
@@ -232,14 +269,17 @@ struct Complex {
   }
 };
 
-#define COMBINE(name, Kind)                                                            \
-  extern "C" __global__ void combine_##name(const Job job) {                           \
-    using Stored = Kind::Stored;                                                       \
-    Tile tile = own_tile(job);                                                         \
-    for (unsigned i = threadIdx.x; i < tile.bytes / sizeof(Stored); i += blockDim.x) { \
-      ((Stored*)tile.target)[i] = Kind::reduce(tile.source + i * sizeof(Stored), job); \
-    }                                                                                  \
+template <class Kind>
+INLINE void combine(const Job& job) {
+  using Stored = typename Kind::Stored;
+  Tile tile = own_tile(job);
+  for (unsigned i = threadIdx.x; i < tile.bytes / sizeof(Stored); i += blockDim.x) {
+    ((Stored*)tile.target)[i] = Kind::reduce(Terms<Stored>{tile.source + i * sizeof(Stored), job}, job);
   }
+}
+
+#define COMBINE(name, Kind) \
+  extern "C" __global__ void combine_##name(const Job job) { combine<Kind>(job); }
 
 COMBINE(int8, Integer<signed char>)
 COMBINE(int16, Integer<short>)
@@ -255,3 +295,33 @@ COMBINE(float32, Float<Plain<float>>)
 COMBINE(float64, Float<Plain<double>>)
 COMBINE(complex64, Complex<float>)
 COMBINE(complex128, Complex<double>)
+
+template <class To, class From>
+struct Scaling {
+  const Job& job;
+  INLINE typename To::Stored operator()(typename From::Stored value) const {
+    return Float<To, From>::reduce(OneTerm<typename From::Stored>{value}, job);
+  }
+};
+
+// One term of floats, as fast as a copy. Where one side's elements are half as wide, the job has twice its
+// addresses, so that a piece has one size on both sides.
+template <class To, class From>
+INLINE void scale(const Job& job) {
+  using Target = typename To::Stored;
+  using Source = typename From::Stored;
+  constexpr Word kWider = sizeof(Target) > sizeof(Source) ? sizeof(Target) : sizeof(Source);
+  Tile tile = own_tile(job);
+  Word target = tile.target / (kWider / sizeof(Target)), source = tile.source / (kWider / sizeof(Source));
+  map((Target*)target, (const Source*)source, tile.bytes / kWider, Scaling<To, From>{job});
+}
+
+#define SCALE(name, To, From) \
+  extern "C" __global__ void name(const Job job) { scale<To, From>(job); }
+
+SCALE(scale_float16, Half, Half)
+SCALE(scale_bfloat16, BrainFloat, BrainFloat)
+SCALE(scale_float32, Plain<float>, Plain<float>)
+SCALE(scale_float64, Plain<double>, Plain<double>)
+SCALE(narrow, BrainFloat, Plain<float>)
+SCALE(widen, Plain<float>, BrainFloat)

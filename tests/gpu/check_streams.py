@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 import ringreduce as hvd
-from tests.behaviour.conftest import lib, route  # noqa: F401
 from tests.behaviour.libraries import everyones, reduced
-
-# ruff: noqa: F811
 
 SHAPE = (12, 10)
 
@@ -24,6 +21,10 @@ def terms(lib):
         tensor.T[...] = lib.tensor(terms[hvd.rank()].T)
         lib.array(lib.hvd.allreduce_(tensor.T))
     return terms
+
+
+def transport():
+    return hvd.global_process_set.coordinator().group.gpu.transport
 
 
 def late(lib, values):
@@ -72,9 +73,9 @@ def test_an_input_that_is_dropped_is_not_overwritten(lib, terms):
         lib.assert_same(hvd.synchronize(blocker), terms[0])
 
 
-def test_the_host_does_not_wait_for_nccl(lib, terms, route):
-    if route != "nccl":
-        pytest.skip("the other routes pass through the CPU")
+def test_the_host_does_not_wait(lib, terms):
+    if type(transport()).__name__ in ("Staged", "NcclAndRing"):
+        pytest.skip("this route passes through the CPU")
     with lib.on(lib.stream()):
         tensor = late(lib, terms[hvd.rank()])
         handle = lib.hvd.allreduce_async_(tensor)
@@ -82,6 +83,18 @@ def test_the_host_does_not_wait_for_nccl(lib, terms, route):
         hvd.synchronize(handle)
         assert not flight.launch.end.event.done
         lib.assert_same(tensor, reduced(terms, hvd.Average))
+
+
+def test_a_late_peer_is_waited_for_and_keeps_its_terms(lib, terms):
+    """Back to back, so that a rank that runs ahead would overwrite what a slow one has yet to read."""
+    with lib.on(lib.stream()):
+        tensors = [lib.tensor(terms[hvd.rank()] + index) for index in range(3)]
+        if hvd.rank() == hvd.size() - 1:
+            tensors[0] = late(lib, terms[-1])
+        for tensor in tensors:
+            lib.hvd.allreduce_(tensor, op=hvd.Sum)
+        for index, tensor in enumerate(tensors):
+            lib.assert_same(tensor, (terms + index).sum(0))
 
 
 def test_more_tensors_than_one_launch_takes(lib):

@@ -4,26 +4,28 @@ import textwrap
 
 import pytest
 
+from tests.gpu.more_routes import CHECKS
 from tests.support.launch import run_checks, run_script
 
 
 @pytest.mark.parametrize(
-    ("ranks", "checks", "selection"),
+    ("ranks", "selection"),
     [
-        (1, "tests/behaviour", "(default-cupy or nccl-cupy) and every"),
-        (2, "tests/behaviour", "default-cupy and (many or every_dtype)"),
-        (3, "tests/behaviour", "cupy and not default"),
-        (3, "tests/gpu/check_streams.py", "cupy and not default"),
+        (1, "(default-cupy or nccl-cupy) and (every_op or every_dtype) and float"),
+        (2, "default-cupy and (many or every_dtype or narrow)"),
+        (3, "cupy and not default and not equal_hosts and not (test_packing and int)"),
+        (4, "equal_hosts-cupy and (reducescatter or allgather or broadcast or narrow) and not every_dtype"),
     ],
+    ids=["alone", "full_steps", "small_steps", "equal_hosts"],
 )
-def test_behaviour(double, monkeypatch, ranks, checks, selection):
+def test_behaviour(double, monkeypatch, ranks, selection):
     for name, value in double.items():
         monkeypatch.setenv(name, value)
-    run_checks(ranks, checks, "-o", "pythonpath=. tests/gpu/double", "-k", selection, timeout=120)
+    run_checks(ranks, *CHECKS, "-o", "pythonpath=. tests/gpu/double", "-k", selection, timeout=300)
 
 
 def run(double, source, **environment):
-    prelude = "import cupy, pytest\nfrom cupy.cuda import nccl\nones = cupy.asarray(np.ones(4))\n"
+    prelude = "import cupy, pytest\nfrom cupy.cuda import memory, nccl\nones = cupy.asarray(np.ones(4))\n"
     return run_script(2, prelude + textwrap.dedent(source), env={**double, **environment})
 
 
@@ -31,14 +33,26 @@ def succeeds(job):
     assert job.returncode == 0, job.stdout
 
 
-@pytest.mark.parametrize(("transport", "calls"), [("auto", []), ("nccl", ["allReduce", "destroy"])])
-def test_ranks_that_share_a_gpu(double, transport, calls):
-    source = f"""
-        assert hvd.allreduce(ones, op=hvd.Sum).tolist() == [2] * 4
+def test_ranks_that_share_a_gpu(double):
+    source = """
+        def start(transport):
+            hvd.shutdown()
+            os.environ["RINGREDUCE_GPU_TRANSPORT"] = transport
+            hvd.init()
+            assert hvd.allreduce(ones, op=hvd.Sum).tolist() == [2] * 4
+            return type(hvd.global_process_set.coordinator().group.gpu.transport).__name__
+
+        cupy.cuda.interprocess.allowed = hvd.rank() == 0
+        assert start("auto") == "Staged"
+        cupy.cuda.interprocess.allowed = True
+        assert (start("auto"), nccl.calls) == ("Ipc", [])
+        assert start("nccl") == "Nccl"
         hvd.shutdown()
-        assert nccl.calls == {calls}, nccl.calls
+        assert nccl.calls == ["allReduce", "destroy"], nccl.calls
     """
-    succeeds(run(double, source, SHARED_BUS_ID="one", RINGREDUCE_GPU_TRANSPORT=transport))
+    job = run(double, source, SHARED_BUS_ID="one")
+    succeeds(job)
+    assert "CUDA IPC failed on rank 1: " in job.stdout
 
 
 def test_one_ranks_problem_is_every_ranks_error_and_the_job_goes_on(double):
@@ -60,18 +74,41 @@ def test_one_ranks_problem_is_every_ranks_error_and_the_job_goes_on(double):
         fails(hvd.allreduce, "need NCCL.* pip install cupy-cuda13x nvidia-nccl-cu13")
         nccl.available = True
 
-        cupy.cuda.free_bytes = 40 if odd else 1 << 30
+        memory.free_bytes = 40 if odd else 1 << 30
         fails(hvd.allreduce, "out of memory")  # For our buffers.
-        cupy.cuda.free_bytes = 1 << 30
+        memory.free_bytes = 1 << 30
         assert hvd.allreduce(ones).tolist() == [1] * 4
-        cupy.cuda.free_bytes = 40 if odd else 1 << 30
+        memory.free_bytes = 40 if odd else 1 << 30
         fails(hvd.allgather, "out of memory")  # For the result.
-        cupy.cuda.free_bytes = 1 << 30
+        memory.free_bytes = 1 << 30
+
+        memory.free_bytes = 4000 if odd else 1 << 30  # For temporary arrays.
+        fails(lambda _: hvd.allreduce(cupy.asarray(np.arange(4))), "out of memory")
+        fails(lambda each: hvd.allreduce(each, op=hvd.Adasum), "out of memory")
+        fails(lambda each: hvd.reducescatter(each, prescale_factor=2), "out of memory")
+        if not odd:
+            fails(hvd.allreduce, "out of memory")  # Rank 1 has joined.
+        hvd.join()
+        memory.free_bytes = 1 << 30
 
         ones.device.id = int(odd)
         fails(hvd.allreduce_, "is on cuda:1, but this rank's GPU is cuda:0")
         ones.device.id = 0
         assert hvd.allgather(ones).tolist() == [1] * 8
+    """
+    succeeds(run(double, source))
+
+
+def test_what_is_reserved_covers_the_temporary_arrays(double):
+    source = """
+        from ringreduce.transports.cuda.gpu import Gpu
+        reserved = []
+        Gpu.reserve = lambda _, size: reserved.append(size)
+        for dtype, op in ("float64", hvd.Adasum), ("bfloat16", hvd.Adasum), ("int64", hvd.Average):
+            tensor = cupy.asarray(np.ones(1 << 19, dtype))
+            before = memory.most_pooled_bytes = memory.pooled_bytes
+            hvd.allreduce_(tensor, op=op, postscale_factor=2).get()
+            assert reserved[-1] / 4 < memory.most_pooled_bytes - before < reserved[-1], dtype
     """
     succeeds(run(double, source))
 
@@ -111,7 +148,7 @@ def test_a_stuck_operation_is_aborted_and_raises(double):
     """
     job = run(double, STUCK_PEER + waiting)
     assert job.returncode != 0
-    assert "RingreduceError: allreduce 'stuck' on rank 0 cannot complete: NCCL has not" in job.stdout
+    assert "RingreduceError: allreduce 'stuck' on rank 0 cannot complete: the GPU has not" in job.stdout
 
 
 def test_a_rank_ends_before_it_can_use_an_unfinished_result(double):

@@ -44,9 +44,9 @@ def end(gpu: Gpu, communicator: Any) -> None:
     """Peers need what this rank has queued, and abort() would also drop what is still being sent."""
     with contextlib.suppress(RuntimeError), gpu.current():  # After a failure there is nothing to finish.
         gpu.wait(gpu.mark(gpu.stream))
-    gpu.watch.release(communicator)
-    with contextlib.suppress(RuntimeError, futures.TimeoutError):
-        _within(_END_SECONDS, gpu, communicator.destroy)
+    if gpu.watch.release(communicator):
+        with contextlib.suppress(RuntimeError, futures.TimeoutError):
+            _within(_END_SECONDS, gpu, communicator.destroy)
 
 
 def _within(seconds: float, gpu: Gpu, call: Callable[[], T]) -> T:

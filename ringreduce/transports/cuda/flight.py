@@ -34,6 +34,7 @@ class Flight:
     def __init__(self, streams: Sequence[Stream], device: int = ANY_DEVICE) -> None:
         self._streams = streams  # One for each device that has tensors.
         self._device = device
+        self.stands_in = not streams
         self._ready: Mark | None = None
         self._problem: Exception | None = None
         self.launch: Launch | None = None

@@ -18,6 +18,7 @@ ANY_DEVICE = -1
 # Larger steps suit NCCL's bandwidth; smaller ones let copies overlap with the CPU's work sooner.
 DEVICE_STEP = 64 << 20
 PINNED_STEP = 4 << 20
+RELAY_BYTES = 32 << 20
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range.
 
 
@@ -118,16 +119,30 @@ class Gpu:
         self.watch.check()
 
     @cached_property
-    def scratch(self) -> list[Buffer]:
-        return self._keep(self._cupy.cuda.Memory(2 * DEVICE_STEP), 2, DEVICE_STEP)
+    def outbound(self) -> Buffer:
+        return self._keep(self._cupy.cuda.Memory, DEVICE_STEP)
+
+    @cached_property
+    def inbound(self) -> Buffer:
+        return self._keep(self._cupy.cuda.Memory, DEVICE_STEP)
+
+    @cached_property
+    def relay(self) -> Buffer:
+        """Holds partial results between the stages of the hierarchical route."""
+        return self._keep(self._cupy.cuda.Memory, RELAY_BYTES)
 
     @cached_property
     def pinned(self) -> list[Buffer]:
-        return self._keep(self._cupy.cuda.PinnedMemory(4 * PINNED_STEP), 4, PINNED_STEP)
+        return self._keep(self._cupy.cuda.PinnedMemory, 4 * PINNED_STEP).split(4, PINNED_STEP)
 
-    def _keep(self, allocation: Any, parts: int, size: int) -> list[Buffer]:
-        self._allocations.append(allocation)
-        return Buffer.at(allocation.ptr, parts * size).split(parts, size)
+    def reserve(self, size: int) -> None:
+        """Leave so many bytes in CuPy's pool, where the temporary arrays of our stream will find them."""
+        with self.on_our_stream():
+            self._cupy.empty(size, "uint8")
+
+    def _keep(self, kind: Callable[[int], Any], size: int) -> Buffer:
+        self._allocations.append(kind(size))
+        return Buffer.at(self._allocations[-1].ptr, size)
 
 
 @contextmanager

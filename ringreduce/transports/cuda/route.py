@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringreduce.errors import RingreduceError, name_ranks
 from ringreduce.settings import Settings
-from ringreduce.transports.cuda import communicator
+from ringreduce.transports.cuda import communicator, ipc, temporaries
 from ringreduce.transports.cuda.alone import Alone
 from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.cuda.gpu import DEVICE_STEP, Gpu
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_CHOICE = "CUDA tensors use the %s transport among %d ranks"
 _TURNS = Turns()
 _SEGMENTS_PER_STEP = 8  # Where the ring's segment is set, steps follow it.
 
@@ -55,6 +56,8 @@ class Route:
         try:
             for flight in requests:
                 gpu = flight.gpu()
+            if size := sum(temporaries.needed(each.signature, f.stands_in) for f, each in requests.items()):
+                gpu.reserve(size)
         except Exception as error:
             problem = error
 
@@ -112,15 +115,25 @@ class Route:
         group, settings = self._group, self._settings
         machine = Place.here("")  # Ranks that only count as being on different hosts can share a GPU.
         gpus = self._gather([machine.hostname, machine.machine, gpu.bus_id])
-        shared = len({(boot, bus) for _, boot, bus in gpus}) < group.size
+        cards = len({(boot, bus) for _, boot, bus in gpus})
+        shared = cards < group.size
+        step = share(_SEGMENTS_PER_STEP * settings.segment_bytes or DEVICE_STEP, 1)
         choice = settings.gpu_transport
         if choice == "auto":
             if group.size == 1:
                 return Alone(gpu.memory)
             choice = "staged" if shared else "nccl"
-        log.info("CUDA tensors use the %s transport among %d ranks", choice, group.size)
+            one_host = len({place.host for place in self._places}) == 1
+            if (
+                cards == 1
+                and one_host
+                and group.size <= ipc.MOST_RANKS
+                and (near := self._open_ipc(gpu, step))
+            ):
+                log.info(_CHOICE, "ipc", group.size)
+                return near
+        log.info(_CHOICE, choice, group.size)
 
-        step = share(_SEGMENTS_PER_STEP * settings.segment_bytes or DEVICE_STEP, 1)
         if choice == "staged":
             with self.together():
                 return Staged(gpu, group.cpu, group.rank, group.size, step)
@@ -137,11 +150,28 @@ class Route:
             self.close()
             raise
 
+    def _open_ipc(self, gpu: Gpu, step: int) -> Transport | None:
+        """On all ranks or on none. Containers, MIG and WSL can each forbid it."""
+        group = self._group
+        try:
+            with self.together():
+                handles = ipc.offer(gpu)
+            everyones = self._gather(handles)
+            with self.together():
+                transport = ipc.Ipc(gpu, group.cpu, everyones, group.rank, step)
+        except Refused as refusal:
+            if group.rank == 0:
+                log.warning("CUDA IPC failed %s All ranks stage through pinned memory instead.", refusal)
+            return None
+        self._communicator = ipc.Peers()
+        gpu.watch.guard(self._communicator)
+        return transport
+
     @staticmethod
     def _prepare(gpu: Gpu, topology: Topology) -> bytes:
         """What can fail on one rank comes before NCCL's start, which waits for all."""
         nccl = load_nccl()
-        _ = gpu.scratch
+        _ = gpu.outbound, gpu.inbound
         return bytes(nccl.get_unique_id()) if topology.local_rank == 0 else b""
 
     def _start_nccl(self, gpu: Gpu, topology: Topology, unique_id: bytes, step: int) -> Transport:

@@ -72,9 +72,11 @@ class Watch:
         with self._changed:
             self._communicators.append(communicator)
 
-    def release(self, communicator: Any) -> None:
+    def release(self, communicator: Any) -> bool:
+        """False if it has been aborted, which may still be under way."""
         with self._changed:
             self._communicators.remove(communicator)
+            return self._failure is None
 
     def abort(self, cause: str) -> None:
         """Stop NCCL's kernels, for good. What they leave in the results must never be used."""
@@ -89,8 +91,9 @@ class Watch:
             if any(launch.promised for launch in self.launches):
                 log.critical("%s This rank ends now, before it uses the unfinished result.", self._failure)
                 os._exit(1)
+            # Side by side: each abort waits for the device, and so for the other communicators' kernels.
             for communicator in self._communicators:
-                communicator.abort()
+                threading.Thread(target=communicator.abort, name="ringreduce NCCL", daemon=True).start()
 
     def _serve(self, on_device: Callable[[], AbstractContextManager[None]]) -> None:
         with on_device():
@@ -110,7 +113,7 @@ class Watch:
                 communicator.check_async_error()
             if time.monotonic() - self._since > DEADLINE_SECONDS:
                 flag = "--stall-check-shutdown-time-seconds"
-                self.abort(f"NCCL has not finished it in {DEADLINE_SECONDS:g} s ({flag})")
+                self.abort(f"the GPU has not finished it in {DEADLINE_SECONDS:g} s ({flag})")
 
     def _forget_finished(self) -> None:
         while self.launches and (end := self.launches[0].end) and end.event.done:

@@ -1,16 +1,17 @@
 """A stand-in for the parts of CuPy that ringreduce and its tests use, on the CPU.
 
 Queued work runs late and freed memory is overwritten, so that a missing wait gives wrong values.
+Signatures and refusals follow CuPy 14, and addresses must lie inside an allocation.
 """
 
 import ctypes
 import os
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
 from cupy import cuda
+from cupy.cuda import memory
 
 IS_DOUBLE = True
 
@@ -18,7 +19,7 @@ IS_DOUBLE = True
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, values, owner):
         self._values, self._owner = values, owner
-        self.data = SimpleNamespace(ptr=values.ctypes.data)
+        self.data = SimpleNamespace(ptr=values.ctypes.data if values.size else 0)
         self.device = cuda.Device(cuda.runtime.getDevice())
         self.shape, self.dtype, self.nbytes = values.shape, values.dtype, values.nbytes
         self.flags = values.flags
@@ -63,19 +64,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return asarray(self.get().astype(dtype))
 
 
-class _Allocation:
-    """As in CuPy's pool, the stream that it was made on may use its memory again as soon as it is freed."""
-
-    def __init__(self, values):
-        raw = values.reshape(-1).view("uint8")
-        raw.fill(0x55)
-        weakref.finalize(self, cuda.get_current_stream().queue, lambda: raw.fill(0x55)).atexit = False
-
-
 def empty(shape, dtype):
-    values = np.empty(shape, dtype)
-    cuda.reserve(values.nbytes)
-    return ndarray(values, _Allocation(values))
+    owner = memory.Pooled(np.dtype(dtype).itemsize * int(np.prod(shape)), cuda.get_current_stream())
+    return ndarray(owner.bytes.view(dtype).reshape(shape), owner)
 
 
 def asarray(values):
@@ -89,6 +80,8 @@ def _at_once(function):
     def on_host(value):
         if isinstance(value, (tuple, list)):
             return type(value)(map(on_host, value))
+        if isinstance(value, np.ndarray):
+            raise TypeError("Unsupported type <class 'numpy.ndarray'>")
         return value.get() if isinstance(value, ndarray) else value
 
     def call(*arguments, **options):
@@ -102,6 +95,17 @@ clip, divmod, stack, tile = map(_at_once, (np.clip, np.divmod, np.stack, np.tile
 concatenate, einsum, where = map(_at_once, (np.concatenate, np.einsum, np.where))
 
 
+def _check_addresses(kernel, job):
+    words = job.view("int64")
+    (count, terms, stride), listed = words[-7:-4].tolist(), words[480:496].tolist()
+    offsets = [index * stride for index in range(terms)] if stride else listed[:terms]
+    to, origin = 1 + (kernel == "narrow"), 1 + (kernel == "widen")
+    for target, source, size in words[:360].reshape(3, -1).T[:count].tolist():
+        memory.check(target // to, size // to)
+        for offset in offsets:
+            memory.check((source + offset) // origin, size // origin)
+
+
 class RawModule:
     """The real kernels, compiled for the CPU by tests/gpu/conftest.py."""
 
@@ -113,8 +117,11 @@ class RawModule:
 
         def launch(grid, block, arguments):
             (job,) = arguments
-            assert grid[0] > 0 and job.size == 1 and job.nbytes == library.job_bytes() <= 4096
+            assert cuda.driver.ctxGetCurrent(), "this would use device 0"
+            assert type(grid) is type(block) is type(arguments) is tuple and grid[0] > 0 < block[0] <= 1024
+            assert type(job) is np.ndarray and job.size == 1 and job.nbytes == library.job_bytes() <= 4096
             by_value = job.tobytes()
+            _check_addresses(name, job)
             cuda.get_current_stream().queue(lambda: library.launch(kernel, *grid, *block, by_value))
 
         return launch

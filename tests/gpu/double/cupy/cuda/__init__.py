@@ -1,7 +1,6 @@
 import contextlib
 import ctypes
 import itertools
-import math
 import os
 import threading
 import time
@@ -9,21 +8,24 @@ import traceback
 from collections import deque
 from types import SimpleNamespace
 
-import numpy as np
+from cupy.cuda import interprocess as _interprocess
+from cupy.cuda import memory
+from cupy.cuda.memory import Memory, PinnedMemory  # noqa: F401
 
-free_bytes = math.inf  # The largest allocation that succeeds.
 streams = {}
 _handles = itertools.chain([0], itertools.count(100))
 _events = {}
 _devices = {}  # Of each event.
 _stamps = {}  # Of each event with timing: an empty list until its stream gets there.
+_shared = {}  # Of each interprocess event.
 _thread = threading.local()
 
 
 class Stream:
     """It runs its work only when something waits for it. One with a priority also runs by itself."""
 
-    def __init__(self, null=False, non_blocking=False, priority=None):
+    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+        self.device_id = -1 if null else getattr(_thread, "device", 0)
         self.ptr = next(_handles)
         streams[self.ptr] = self
         self.queued = self.finished = 0
@@ -60,6 +62,8 @@ class Stream:
         self.run_until(self.queued)
 
     def use(self):
+        if self.device_id not in (-1, runtime.getDevice()):
+            raise RuntimeError("The device that the stream is created on does not match the current device")
         _thread.stream = self
 
     def _run_by_itself(self):
@@ -78,8 +82,12 @@ def get_current_stream(device_id=-1):
 
 
 class Event:
-    def __init__(self, block=False, disable_timing=False):
+    def __init__(self, block=False, disable_timing=False, interprocess=False):
+        if interprocess and not disable_timing:
+            raise ValueError("Timing must be disabled for interprocess events")
         self.ptr = next(_handles)
+        if interprocess:
+            _shared[self.ptr] = _interprocess.Counters()
         _events[self.ptr] = Stream.null, 0
         _devices[self.ptr] = runtime.getDevice()
         if not disable_timing:
@@ -103,23 +111,6 @@ class Device(contextlib.nullcontext):
         _set_device(self.id)
 
 
-def reserve(size):
-    if size > free_bytes:
-        raise MemoryError(f"Out of memory allocating {size:,} bytes")
-
-
-class PinnedMemory:
-    def __init__(self, size):
-        self._bytes = np.empty(size, "uint8")
-        self.ptr = self._bytes.ctypes.data
-
-
-class Memory(PinnedMemory):
-    def __init__(self, size):
-        reserve(size)
-        super().__init__(size)
-
-
 def _set_device(device):
     _thread.device = device
 
@@ -127,6 +118,8 @@ def _set_device(device):
 def _record(event, stream):
     assert hasattr(_thread, "device"), "this would make a context on device 0"
     assert _devices[event] == _thread.device, "the event belongs to another device"
+    if event in _shared:
+        streams[stream].queue(_shared[event].record())
     if event in _stamps:
         stamp = _stamps[event] = []
         if streams[stream].finished == streams[stream].queued:
@@ -141,12 +134,24 @@ def get_elapsed_time(start, end):
     return 1000 * (_stamps[end.ptr][0] - _stamps[start.ptr][0])
 
 
-def _wait(stream, event):
+def _open_event(handle):
+    event = next(_handles)
+    _shared[event] = _interprocess.Counters(handle)
+    return event
+
+
+def _wait(stream, event, flags=0):
+    assert hasattr(_thread, "device"), "this would make a context on device 0"
+    if event in _shared:
+        return streams[stream].queue(_shared[event].wait())
     recorded = _events[event]
     streams[stream].queue(lambda: Stream.run_until(*recorded))
 
 
 def _copy(target, source, size, kind, stream):
+    memory.check(target, size)
+    memory.check(source, size)
+    assert abs(target - source) >= size, "the ranges overlap"
     streams[stream].queue(lambda: ctypes.memmove(target, source, size))
 
 
@@ -156,6 +161,10 @@ runtime = SimpleNamespace(
     eventRecord=_record,
     getDevice=lambda: getattr(_thread, "device", 0),
     getDeviceCount=lambda: int(os.environ.get("DOUBLE_DEVICES", 1)),
+    ipcGetEventHandle=lambda event: _shared[event].region.handle,
+    ipcGetMemHandle=memory.export,
+    ipcOpenEventHandle=_open_event,
+    ipcOpenMemHandle=memory.open_exported,
     memcpyAsync=_copy,
     memcpyDefault=4,
     runtimeGetVersion=lambda: 13000,

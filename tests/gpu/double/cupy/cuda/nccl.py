@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 from cupy import cuda
+from cupy.cuda import memory
 
 available = True
 calls = []  # The names of the operations, for tests to look at.
@@ -57,15 +58,22 @@ def groupEnd():
 
 
 def _view(address, count, dtype):
-    assert address and count
+    memory.check(address, count * dtype.itemsize)
     return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+
+
+def _check_overlap(part, whole, index):
+    """One buffer may lie inside the other only at the place that makes the operation in-place."""
+    in_place = part.ctypes.data == whole.ctypes.data + index * part.nbytes
+    assert in_place or not np.may_share_memory(part, whole), "the buffers overlap"
 
 
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         assert cuda.driver.ctxGetCurrent(), "this would use device 0"
+        assert type(commId) is bytes and 0 <= rank < ndev
         leader, self._tag = struct.unpack("qq112x", commId)
-        self._rank, self._everyone, self._aborted = rank, range(ndev), False
+        self._rank, self._everyone, self._ended = rank, range(ndev), False
         place = os.environ.get("NCCL_HOSTID", socket.gethostname()), cuda.runtime.deviceGetPCIBusId(0)
         members = [(rank, _WORLD.rank, place)]
         if _WORLD.rank == leader:
@@ -81,14 +89,19 @@ class NcclCommunicator:
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         outgoing = dict.fromkeys(self._everyone, _view(sendbuf, count, datatype))
+        _check_overlap(outgoing[0], _view(recvbuf, count, datatype), 0)
         self._reduce("allReduce", stream, outgoing, _view(recvbuf, count, datatype), op)
 
     def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
         outgoing = dict(enumerate(self._parts(sendbuf, recvcount, datatype)))
+        _check_overlap(
+            _view(recvbuf, recvcount, datatype), self._parts(sendbuf, recvcount, datatype), self._rank
+        )
         self._reduce("reduceScatter", stream, outgoing, _view(recvbuf, recvcount, datatype), op)
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         outgoing = dict.fromkeys(self._everyone, _view(sendbuf, count, datatype))
+        _check_overlap(outgoing[0], self._parts(recvbuf, count, datatype), self._rank)
         self._queue(
             "allGather", stream, outgoing, self._everyone, self._parts(recvbuf, count, datatype), list
         )
@@ -106,14 +119,16 @@ class NcclCommunicator:
         _group.append((self, stream, False, peer, _view(recvbuf, count, datatype)))
 
     def check_async_error(self):
-        pass
+        if self._ended:
+            raise RuntimeError("NCCL_ERROR_INVALID_ARGUMENT: invalid argument")
 
     def abort(self):
         calls.append("abort")
-        self._aborted = True
+        self._ended = True
 
     def destroy(self):
         calls.append("destroy")
+        self._ended = True
 
     def _parts(self, address, count, dtype):
         return _view(address, count * len(self._members), dtype).reshape(-1, count)
@@ -134,6 +149,7 @@ class NcclCommunicator:
                     assert target.shape == values.shape, "the ranks' calls do not fit together"
                     target[...] = values
 
+        self.check_async_error()
         calls.append(name)
         cuda.streams[stream].queue(run)
 
@@ -142,7 +158,7 @@ class NcclCommunicator:
 
     def _poll(self, attempt):
         while not (outcome := attempt()):
-            if self._aborted:
+            if self._ended:
                 raise _Aborted
             time.sleep(0.00005)
         return outcome
