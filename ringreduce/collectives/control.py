@@ -13,6 +13,8 @@ from ringreduce.transports.cuda.flight import arrive_all
 # Front ends add what must precede a join, and what must follow it, given each set's last rank.
 before_join: list[Callable[[], None]] = []
 after_join: list[Callable[[Mapping[ProcessSet, int]], None]] = []
+# By collective: what a rank that has joined does for a joinable request that is not an allreduce.
+stand_ins: dict[str, Callable[[Signature, ProcessSet], request.Request]] = {}
 
 
 class Barrier(request.Request):
@@ -21,12 +23,17 @@ class Barrier(request.Request):
     signature = Signature("barrier", joinable=True)
 
 
+stand_ins["barrier"] = lambda *_: Barrier()
+
+
 class Join(request.Join):
-    def __init__(self, device: int = -1) -> None:
-        self._device = device
+    def __init__(self, process_set: ProcessSet, device: int) -> None:
+        self._process_set, self._device = process_set, device
 
     def stand_in(self, signature: Signature) -> request.Request:
-        return Barrier() if signature == Barrier.signature else AbsentAllreduce(signature, self._device)
+        if make := stand_ins.get(signature.collective):
+            return make(signature, self._process_set)
+        return AbsentAllreduce(signature, self._device)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -47,7 +54,7 @@ def join(device: int = -1) -> int:
     global_process_set.coordinator()  # Raises before init().
     for prepare in before_join:
         prepare()
-    joins = {each: Join(device) for each in registered if each.included()}
+    joins = {each: Join(each, device) for each in registered if each.included()}
     for process_set, joining in joins.items():
         process_set.coordinator().submit(joining)
     for process_set, joining in joins.items():

@@ -57,6 +57,7 @@ class Place:
 
     def __init__(self, series: int, held: Vault | None) -> None:
         self._series, self._vault = series, held
+        self.writes = held is not None
         self.inherited = False  # An earlier launch left a commit, and it has not been loaded yet.
         self._passed_over = 0
 
@@ -98,7 +99,7 @@ class Place:
                     "launch. Train in a function under @hvd.elastic.run, or call state.restore() first."
                 )
             return False
-        own, common = _pack(contents, writes=self._vault is not None)
+        own, common = _pack(contents, self.writes)
         own[_GENERATORS] = packing.pack(generators.capture())
         large = {name: each.fingerprint() for name, each in common.items() if name in contents.values}
         gathered = allgather_object((self._own_newest(), large, packing.own_section(own)), "commit")

@@ -34,6 +34,9 @@ class StateHandler:
         vars(self).update(stored)
         self.restore()
 
+    def gather(self, wanted: bool) -> None:
+        """Collective, before state_dict(), which only the ranks that pass `wanted` will call."""
+
     def own_state(self) -> Any:
         """The part of a replicated value in which the ranks differ all the same."""
 
@@ -78,6 +81,10 @@ class _ContainerHandler(StateHandler):
         self.replicated = all(
             (handler := find(each)) and handler.replicated for each in _items(value).values()
         )
+
+    def gather(self, wanted: bool) -> None:
+        for handler in filter(None, map(self._find, _items(self.value).values())):
+            handler.gather(wanted)
 
     def state_dict(self) -> dict[Any, tuple[bool, Any]]:
         return {

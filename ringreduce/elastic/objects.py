@@ -62,8 +62,12 @@ class ObjectState(State):
                 values[name + OWN] = own
         return Contents(values, replicated, self._per_rank)
 
-    def _contents(self) -> Contents:
-        return super()._contents() if self._has_own_state_dict() else self._split()
+    def _contents(self, writes: bool) -> Contents:
+        for name, handler in self._handlers().items():
+            handler.gather(
+                writes or not handler.replicated or name in self._per_rank or self._has_own_state_dict()
+            )
+        return super()._contents(writes) if self._has_own_state_dict() else self._split()
 
     def _has_own_state_dict(self) -> bool:
         return type(self).state_dict is not ObjectState.state_dict

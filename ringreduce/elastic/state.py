@@ -67,7 +67,7 @@ class State:
     def save(self) -> None:
         """commit(), without heeding changes of the hosts."""
         if self._can_commit():
-            self._regroup = self._place().save(self._contents())
+            self._regroup = self._place().save(self._contents(self._place().writes))
 
     def restore(self) -> None:
         """Go back to the last commit."""
@@ -78,7 +78,7 @@ class State:
 
     def sync(self) -> None:
         """Give every rank the values of rank 0, and save them."""
-        if values := commits.from_first_rank(self._contents()) if runtime.size() > 1 else None:
+        if runtime.size() > 1 and (values := commits.from_first_rank(self._contents(runtime.rank() == 0))):
             self.load_state_dict(values)
         self._synced()
         self.save()
@@ -105,7 +105,8 @@ class State:
     def _can_commit(self) -> bool:
         return True
 
-    def _contents(self) -> Contents:
+    def _contents(self, writes: bool) -> Contents:
+        """Collective. Only a rank that `writes` will look at the replicated values."""
         return Contents(self.state_dict(), {}, self._per_rank)
 
     def _synced(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ringreduce.collectives import control
 from ringreduce.collectives.objects import allgather_object
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.coordinator.request import Request
+from ringreduce.coordinator.signature import Signature
 from ringreduce.diagnostics import replicas
 from ringreduce.process_sets import ProcessSet
 from ringreduce.torch import fingerprints, stepping
@@ -23,6 +26,9 @@ from ringreduce.torch.gradient import Policy
 from ringreduce.torch.hooks import Hooks
 from ringreduce.torch.mpi_ops import allreduce, grouped_allreduce
 from ringreduce.torch.reducer import Reducer
+from ringreduce.torch.sharding.gathering import Gather
+from ringreduce.torch.sharding.shards import Shards
+from ringreduce.torch.sharding.step import Step
 
 _hooks: dict[Coordinator, Hooks] = {}
 _distributions: weakref.WeakSet[Distribution] = weakref.WeakSet()
@@ -35,10 +41,13 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 class Distribution:
     """It lives as long as its optimizer, and takes its hooks with it."""
 
-    def __init__(self, optimizer: Optimizer, policy: Policy, process_set: ProcessSet) -> None:
+    def __init__(
+        self, optimizer: Optimizer, policy: Policy, process_set: ProcessSet, shards: Shards | None
+    ) -> None:
         self.optimizer: Any = weakref.ref(optimizer)
         self.policy = policy
         self.process_set = process_set
+        self.shards = shards
         self.hooks: Hooks | None = None  # None where this rank trains alone.
         self._steps = self._steps_since_join = 0
         self._listed: list[torch.Tensor] = []  # In the optimizer's order.
@@ -93,6 +102,29 @@ class Distribution:
         else:
             return lambda: self._reduce_loss(closure())
         return closure
+
+    def step_on_shards(self, original_step: Callable[[], Any]) -> Any:
+        assert self.shards is not None
+        if (hooks := self.refresh()) is None:
+            self.shards.check_place(rank=0, ranks=1)
+            return original_step()
+        optimizer, parameters, coordinator = (
+            self.optimizer(),
+            self._in_common_order(),
+            hooks.reducer.coordinator,
+        )
+        prepare = partial(self.shards.prepare, optimizer, parameters, coordinator, self.label)
+        return Step(optimizer, parameters, coordinator, prepare).run(original_step)
+
+    def consolidate(self, wanted: bool) -> None:
+        if self.shards and (hooks := self.refresh()):
+            optimizer, coordinator = self.optimizer(), hooks.reducer.coordinator
+            self.shards.agree(optimizer, self._in_common_order(), coordinator, self.label)
+            self.shards.gather(optimizer, coordinator, self.label, wanted)
+
+    @property
+    def label(self) -> str:
+        return f"optimizer {self.policy.number}"
 
     def after_step(self) -> None:
         if self.hooks is None or not self.hooks.reducer.coordinator.open:
@@ -164,6 +196,16 @@ def _hooks_of(coordinator: Coordinator) -> Hooks:
 
 def _enrolled(hooks: Hooks) -> dict[int, Distribution]:
     return {each.policy.number: each for each in _distributions if each.hooks is hooks and each.policy.number}
+
+
+def _give_share(signature: Signature, process_set: ProcessSet) -> Request:
+    enrolled = _enrolled(_hooks[process_set.coordinator()]).values()
+    (asked,) = [each for each in enrolled if each.label == signature.purpose]
+    assert asked.shards and asked.shards.layout
+    return Gather(asked.label, asked.shards.layout, asked.optimizer().state, wanted=False)
+
+
+control.stand_ins[Gather.collective] = _give_share
 
 
 @control.before_join.append

@@ -15,6 +15,8 @@ from ringreduce.errors import MismatchError, name_ranks
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.torch.tensors import TENSORS
 
+_OWN = ("params", "param_names")  # The keys of a parameter group that are not hyper-parameters.
+
 
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
@@ -48,7 +50,10 @@ def broadcast_parameters(
 def broadcast_optimizer_state(
     optimizer: Optimizer, root_rank: int, model: Any = None, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Give every rank the root's state and hyper-parameters, without taking a step. `model` is not needed."""
+    """Give every rank the root's state and hyper-parameters, without taking a step. `model` is not needed.
+
+    A state that is sharded is one for all ranks already, and stays as it is.
+    """
     is_root = process_set.coordinator().group.job_rank == root_rank
     tensors: list[torch.Tensor] = []
 
@@ -65,17 +70,28 @@ def broadcast_optimizer_state(
         return tensors[-1]
 
     # Tensors travel apart from the pickle: it would copy them, and name the root's own GPU.
-    state = _map_leaves(optimizer.state_dict(), outline) if is_root else None
+    state = _map_leaves(_state_dict(optimizer), outline) if is_root else None
     names = _names_by_group(optimizer)
     state, roots_names = broadcast_object((state, names), root_rank, "broadcast_optimizer_state", process_set)
     state = _map_leaves(state, fill) if not is_root else None
     _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state")
-    if state is not None:
+    if state is not None and "state" not in state:
+        for group, roots in zip(optimizer.param_groups, state["param_groups"], strict=True):
+            group.update(roots)
+    elif state is not None:
         for group, own, roots in zip(state["param_groups"], names, roots_names, strict=False):
             if own != roots and sorted(own) == sorted(roots):  # The same parameters in another order.
                 index_of = dict(zip(roots, group["params"], strict=True))
                 group["params"] = [index_of[name] for name in own]
         optimizer.load_state_dict(state)
+
+
+def _state_dict(optimizer: Any) -> Any:
+    shards = optimizer._distribution.shards if hasattr(optimizer, "_distribution") else None
+    if not (shards and shards.layout):
+        return optimizer.state_dict()
+    groups = optimizer.param_groups
+    return {"param_groups": [{key: group[key] for key in group if key not in _OWN} for group in groups]}
 
 
 def _names_by_group(optimizer: Any) -> list[list[str]]:

@@ -7,18 +7,21 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
 
 from ringreduce import runtime
 from ringreduce.collectives import ops
+from ringreduce.collectives.broadcast import check_root
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.torch.distribution import Distribution, parameters_of
 from ringreduce.torch.gradient import Policy
+from ringreduce.torch.sharding.optimizers import grain_of
+from ringreduce.torch.sharding.shards import Shards
 
 
 def DistributedOptimizer(
@@ -32,6 +35,8 @@ def DistributedOptimizer(
     groups: Any = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    shard: bool | Literal["elements", "parameters"] = False,
 ) -> Distributed:
     """Return `optimizer` itself, with its state, hooks and schedulers, now stepping on reduced gradients.
 
@@ -40,6 +45,8 @@ def DistributedOptimizer(
     With `named_parameters`, the ranks match parameters by name and not by position.
     `num_groups`, `groups` and `sparse_as_dense` change nothing: gradients always travel in fixed
     buckets, and sparse ones as their rows.
+    With `shard`, each rank keeps the state of 1/N of the parameters and updates only those. Call
+    consolidate_state_dict() on every rank before state_dict().
     """
     rank = runtime.rank()
     if not isinstance(optimizer, Optimizer):
@@ -49,9 +56,15 @@ def DistributedOptimizer(
         raise ValueError(f"rank {rank}: gradient_predivide_factor must be above 0, and needs op=Average.")
     if not (groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups >= 0)):
         raise ValueError(f"rank {rank}: groups must be a count or a list of lists, not {groups!r}.")
+    if shard and op == ReduceOp.Adasum:
+        raise ValueError(
+            f"rank {rank}: under Adasum each rank needs all of its own state. Leave shard=False."
+        )
+    original = type(optimizer).__bases__[1] if isinstance(optimizer, Distributed) else type(optimizer)
+    grain = grain_of(original, shard, rank) if shard else None
     names = _names(named_parameters, parameters_of(optimizer))
     policy = Policy(op, compression, gradient_predivide_factor, _passes(backward_passes_per_step), names)
-    distributed = _distribute(optimizer, policy, process_set)
+    distributed = _distribute(optimizer, policy, process_set, grain)
     distributed._distribution.refresh()
     return distributed
 
@@ -64,7 +77,7 @@ def restore(original: type[Optimizer], state: dict[str, Any], options: dict[str,
         id(each): name for each, name in zip(parameters_of(optimizer), options["names"], strict=True) if name
     }
     policy = Policy(options["op"], options["compression"], options["predivide"], options["passes"], names)
-    distributed = _distribute(optimizer, policy, options["process_set"])
+    distributed = _distribute(optimizer, policy, options["process_set"], options["shard"])
     if options["process_set"].included():
         distributed._distribution.refresh(dormant=True)  # One rank may have made it alone, as a snapshot.
     return distributed
@@ -113,8 +126,35 @@ class Distributed(Optimizer):
         super().add_param_group(param_group)
         self._distribution.refresh()
 
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Collective. Until the next step, rank `to` (None: every rank) can save or copy a sharded optimizer.
+
+        It gets a copy of the whole state in the CPU's memory. Without shard=True, nothing happens.
+        """
+        distribution = self._distribution
+        if distribution.shards and distribution.process_set.included():
+            group = distribution.process_set.coordinator().group
+            distribution.consolidate(wanted=to is None or check_root(to, group, "to") == group.job_rank)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self.state
+        if shards := self._distribution.shards:
+            self.state = shards.whole_state(self, on_devices=False)  # type: ignore[assignment]
+        try:
+            return super().state_dict()
+        finally:
+            self.state = own
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        before = self.state
+        try:
+            super().load_state_dict(*args, **kwargs)
+        finally:
+            if self._distribution.shards and self.state is not before:
+                self._distribution.shards.became_whole()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        policy = self._distribution.policy
+        policy, shards = self._distribution.policy, self._distribution.shards
         options = {
             "op": int(policy.op),
             "compression": policy.compression,
@@ -122,13 +162,19 @@ class Distributed(Optimizer):
             "passes": policy.passes_per_step,
             "names": [policy.names.get(id(each)) for each in parameters_of(self)],
             "process_set": self._distribution.process_set,
+            "shard": shards and shards.grain,
         }
         state = {key: value for key, value in self.__getstate__().items() if key != "_distribution"}
+        if shards:
+            state["state"] = shards.whole_state(self, on_devices=True)
         return restore, (type(self).__bases__[1], state, options)
 
 
-def _distribute(optimizer: Any, policy: Policy, process_set: ProcessSet) -> Distributed:
-    if not isinstance(optimizer, Distributed):
+def _distribute(optimizer: Any, policy: Policy, process_set: ProcessSet, grain: str | None) -> Distributed:
+    if isinstance(optimizer, Distributed):
+        if shards := optimizer._distribution.shards:
+            shards.make_whole(optimizer)
+    else:
         optimizer.__class__ = _distributed_class(optimizer.__class__)
         if bound := vars(optimizer).get("step"):  # A scheduler has bound the original step() already.
             step, reference = (
@@ -138,7 +184,7 @@ def _distribute(optimizer: Any, policy: Policy, process_set: ProcessSet) -> Dist
             optimizer.step = functools.wraps(bound)(
                 lambda *args, **kwargs: step(reference(), *args, **kwargs)
             )
-    optimizer._distribution = Distribution(optimizer, policy, process_set)
+    optimizer._distribution = Distribution(optimizer, policy, process_set, Shards(grain) if grain else None)
     distributed: Distributed = optimizer
     return distributed
 
@@ -152,6 +198,7 @@ def _distributed_class(original: Any) -> type:
 def _stepping(original_step: Callable[..., Any]) -> Callable[..., Any]:
     before = torch.compiler.disable(Distribution.before_step)
     after = torch.compiler.disable(Distribution.after_step)
+    on_shards = torch.compiler.disable(Distribution.step_on_shards)
 
     @functools.wraps(original_step)
     def step(optimizer: Distributed, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +207,10 @@ def _stepping(original_step: Callable[..., Any]) -> Callable[..., Any]:
             args = before(distribution, args[0]), *args[1:]
         elif closure := before(distribution, kwargs.get("closure")):
             kwargs["closure"] = closure
-        result = original_step(optimizer, *args, **kwargs)
+        if distribution.shards:
+            result = on_shards(distribution, functools.partial(original_step, optimizer, *args, **kwargs))
+        else:
+            result = original_step(optimizer, *args, **kwargs)
         after(distribution)
         return result
 

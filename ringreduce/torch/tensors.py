@@ -65,6 +65,13 @@ def plain_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
     return None
 
 
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The permutation that spares a channels_last tensor its copy; empty if none is needed."""
+    if tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 class _Stream:
     def __init__(self, device: int) -> None:
         self._stream = torch.cuda.current_stream(device)

@@ -14,6 +14,7 @@ from ringreduce.elastic.handlers import StateHandler as StateHandler
 from ringreduce.elastic.objects import ObjectState
 from ringreduce.elastic.sampler import ElasticSampler
 from ringreduce.torch.elastic import stored
+from ringreduce.torch.optimizer import Distributed
 
 Registry = list[tuple[type, type[StateHandler]]]
 
@@ -41,6 +42,10 @@ class ModelStateHandler(StateDictHandler):
 
 class OptimizerStateHandler(StateDictHandler):
     replicated = True
+
+    def gather(self, wanted: bool) -> None:
+        if isinstance(self.value, Distributed):
+            self.value._distribution.consolidate(wanted)
 
 
 class SamplerStateHandler(StateDictHandler):

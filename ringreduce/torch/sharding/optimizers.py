@@ -1,0 +1,40 @@
+"""Which optimizers can be sharded, and how finely."""
+
+from __future__ import annotations
+
+import torch
+from torch.optim import Optimizer
+
+ELEMENTS, PARAMETERS = "elements", "parameters"
+
+# What each updates without a look at the rest.
+_INDEPENDENT = {
+    **dict.fromkeys(("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam"), ELEMENTS),
+    **dict.fromkeys(("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"), ELEMENTS),
+    **dict.fromkeys(("Adafactor", "Muon"), PARAMETERS),
+}
+_KNOWN = {
+    getattr(torch.optim, name): grain for name, grain in _INDEPENDENT.items() if name in dir(torch.optim)
+}
+
+
+def grain_of(original: type[Optimizer], shard: object, rank: int) -> str:
+    """ELEMENTS or PARAMETERS. A subclass counts as unknown, since any method may couple the updates."""
+    known = _KNOWN.get(original)
+    subject = f"rank {rank}: {original.__name__} cannot be sharded"
+    if shard is not True and shard not in (ELEMENTS, PARAMETERS):
+        raise ValueError(
+            f"rank {rank}: shard must be True, False, 'elements' or 'parameters', not {shard!r}."
+        )
+    if issubclass(original, torch.optim.LBFGS):
+        raise ValueError(f"{subject}: each of its updates depends on all parameters. Leave shard=False.")
+    if shard == ELEMENTS and known == PARAMETERS:
+        raise ValueError(f"{subject} by elements: it updates a parameter as a whole. Pass shard=True.")
+    if isinstance(shard, str):
+        return shard
+    if known is None:
+        raise ValueError(
+            f"{subject} unasked, because its update of one parameter may depend on the others. If it does "
+            "not, pass shard='parameters'; if each element is updated on its own, shard='elements'."
+        )
+    return known
