@@ -1,7 +1,9 @@
 """Classify scikit-learn's handwritten digits (UCI's Optical Recognition of Handwritten Digits).
 
-ringrun -np 2 python examples/digits.py
+ringrun -np 2 python examples/digits.py [--compression powersgd]
 """
+
+import argparse
 
 import torch
 from sklearn.datasets import load_digits
@@ -13,6 +15,16 @@ import ringreduce.torch as hvd
 
 EPOCHS = 15
 TOTAL_BATCH = 64
+COMPRESSIONS = {
+    "none": hvd.Compression.none,
+    "fp16": hvd.Compression.fp16,
+    "bf16": hvd.Compression.bf16,
+    "powersgd": hvd.Compression.powersgd(rank=2),
+}
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--compression", choices=COMPRESSIONS, default="none")
+compression = COMPRESSIONS[parser.parse_args().compression]
 
 hvd.init()
 device = torch.device("cpu")
@@ -41,7 +53,9 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.02, total_steps=EPOCHS * len(loader))
 
-optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+optimizer = hvd.DistributedOptimizer(
+    optimizer, named_parameters=model.named_parameters(), compression=compression
+)
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
 for epoch in range(EPOCHS):

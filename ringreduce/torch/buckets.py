@@ -14,6 +14,7 @@ from ringreduce.collectives.compression import wire_of
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.signature import Signature
 from ringreduce.torch.gradient import Gradient
+from ringreduce.torch.powersgd import Exchange
 from ringreduce.torch.tensors import TENSORS, plain_addresses
 
 # A bucket costs some tens of microseconds of Python. A small one starts sooner and leaves less to wait
@@ -31,6 +32,8 @@ class Bucket:
         self._last: tuple[list[Any], Signature] | None = None  # The tensors' facts, and what they gave.
         self.arrived: set[Gradient] = set()
         self.launched = False
+        self._exchange: Exchange | None = None
+        self._compressed: list[tuple[torch.Tensor, Any, Any]] = []
         self._name = f"gradients from number {gradients[0].number}"
         self._orders = {each: order for each in gradients if (order := _memory_order(each.parameter()))}
         self._purpose = self._describe(gradients)
@@ -38,7 +41,12 @@ class Bucket:
             gradient.bucket = self
 
     def launch(
-        self, gradients: list[Gradient], tensors: list[torch.Tensor], coordinator: Coordinator, wake: bool
+        self,
+        gradients: list[Gradient],
+        tensors: list[torch.Tensor],
+        round_number: int,
+        coordinator: Coordinator,
+        wake: bool,
     ) -> None:
         """Start to reduce these tensors, for some of its gradients or for all."""
         self.launched = True
@@ -49,7 +57,7 @@ class Bucket:
         if self._orders:
             orders = map(self._orders.get, gradients)
             tensors = [t.permute(order) if order else t for t, order in zip(tensors, orders, strict=True)]
-        self.request = self._begin(tensors, coordinator)
+        self.request = self._begin(tensors, round_number, coordinator)
         coordinator.submit(self.request, self._name, wake)
 
     @property
@@ -65,32 +73,45 @@ class Bucket:
     def land(self, coordinator: Coordinator) -> list[Gradient] | None:
         """Wait, and return the gradients whose `in_flight` now holds the result; None if they left again."""
         coordinator.wait(self.request)
+        if exchange := self._exchange:
+            if exchange.may_go_on and (factors := exchange.second_trip()):
+                self.request = self._make_request(factors, "", coordinator)
+                coordinator.submit(self.request, self._name, wake=False)
+                return None
+            exchange.finish()
         for tensor, packed, ctx in self._compressed:
             TENSORS.assign(tensor, self._policy.compression.decompress(packed, ctx))
-        del self.request, self._compressed
+        del self.request
+        self._exchange, self._compressed = None, []
         return self._leaving
 
-    def _begin(self, tensors: list[torch.Tensor], coordinator: Coordinator) -> Allreduce:
-        compression = self._policy.compression
-        self._compressed = []
+    def _begin(self, tensors: list[torch.Tensor], round_number: int, coordinator: Coordinator) -> Allreduce:
+        policy, compression = self._policy, self._policy.compression
+        self._exchange, self._compressed = None, []
+        if policy.low_rank:
+            self._exchange = Exchange(compression, self._leaving, tensors)
+            return self._make_request(self._exchange.first_trip(round_number), "", coordinator)
         if (wire := wire_of(compression)) is None:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
             tensors = [packed for _, packed, _ in self._compressed]
-        return self._make_request(tensors, wire or "", coordinator)
-
-    def _make_request(self, tensors: list[torch.Tensor], wire: str, coordinator: Coordinator) -> Allreduce:
-        whole, policy = len(tensors) == len(self.gradients), self._policy
+        whole = len(tensors) == len(self.gradients)
         facts = [policy.op, policy.predivide, wire, *map(_FACTS, tensors)]
         if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
             return RepeatedAllreduce(self._last[1], tensors, addresses)
-        purpose = self._purpose if whole else self._describe(self._leaving)
-        how = policy.op, 1 / policy.predivide, policy.predivide
-        request = Allreduce(
-            TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose, wire=wire
-        )
+        request = self._make_request(tensors, wire or "", coordinator)
         if whole and request.flight is None and not any(map(torch.is_complex, tensors)):
             self._last = facts, request.signature
         return request
+
+    def _make_request(self, tensors: list[torch.Tensor], wire: str, coordinator: Coordinator) -> Allreduce:
+        policy = self._policy
+        purpose = (
+            self._purpose if len(self._leaving) == len(self.gradients) else self._describe(self._leaving)
+        )
+        if policy.low_rank:
+            purpose += f", by {policy.compression}"
+        how = policy.op, 1 / policy.predivide, policy.predivide
+        return Allreduce(TENSORS, coordinator.group, tensors, *how, in_place=True, purpose=purpose, wire=wire)
 
     def _describe(self, gradients: list[Gradient]) -> str:
         layout = hash(tuple((each.number, self._orders.get(each, ())) for each in gradients)) & 0xFFFFFFFF
@@ -107,11 +128,16 @@ def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int, overlap_on_
         kind = gradient.policy, parameter.dtype, parameter.device.type
         filling.setdefault(kind, []).append(gradient)
         sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
-        if sizes[kind] >= (bucket_bytes or (_SMALL if parameter.is_cpu and overlap_on_cpu else _LARGE)):
+        limit = bucket_bytes or (_SMALL if parameter.is_cpu and overlap_on_cpu else _LARGE)
+        # PowerSGD sends little and travels twice, so its cost is in the number of buckets.
+        if sizes[kind] >= limit and not gradient.policy.low_rank:
             full.append(filling.pop(kind))
             del sizes[kind]
     always = overlap_on_cpu or bucket_bytes > 0
-    return [Bucket(each, always or not each[0].parameter().is_cpu) for each in (*full, *filling.values())]
+    return [
+        Bucket(each, (always or not each[0].parameter().is_cpu) and not each[0].policy.low_rank)
+        for each in (*full, *filling.values())
+    ]
 
 
 def _memory_order(parameter: torch.Tensor) -> tuple[int, ...]:

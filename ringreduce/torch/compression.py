@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ringreduce.collectives import compression
 from ringreduce.collectives.compression import Compressor as Compressor
 from ringreduce.collectives.compression import Narrowing
+from ringreduce.torch.powersgd import PowerSGD
 
 
 class _Narrowing(Narrowing):
@@ -36,4 +36,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
-    powersgd = staticmethod(compression.Compression.powersgd)
+    powersgd = PowerSGD

@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ringreduce.collectives.compression import misplaced_powersgd, this_rank, wire_of
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.torch import internals
+from ringreduce.torch.feedback import Feedback
+from ringreduce.torch.powersgd import PowerSGD
 
 if TYPE_CHECKING:
     from ringreduce.torch.buckets import Bucket
@@ -41,6 +44,18 @@ class Policy:
     cleared_at: int = 0  # How many rounds had run at the last step() or zero_grad().
     stepped_after: int = 0  # The same for step() alone.
     stake: int = 0  # The last round since then to which this rank contributed.
+    feedback: Feedback = field(default_factory=Feedback)
+
+    def __post_init__(self) -> None:
+        wire_of(self.compression)  # It raises for what is no compressor.
+        if self.compression is PowerSGD:
+            raise TypeError(f"{this_rank()}pass Compression.powersgd(), with its parentheses.")
+        if self.low_rank and self.op not in (ReduceOp.Average, ReduceOp.Sum):
+            raise misplaced_powersgd()
+
+    @property
+    def low_rank(self) -> bool:
+        return isinstance(self.compression, PowerSGD)
 
     def wants_reduction(self, passes: int) -> bool:
         return not self.no_sync and passes >= self.passes_per_step

@@ -88,7 +88,8 @@ class Reducer:
 
     def launch_early(self, bucket: Bucket) -> None:
         """During backward. The last bucket waits for the roll call, which saves waking the thread."""
-        if bucket.gradients[0].bucket is bucket and bucket is not self._buckets[-1]:
+        first = bucket.gradients[0]
+        if first.bucket is bucket and bucket is not self._buckets[-1] and not first.policy.low_rank:
             with self._launching:
                 self._launch_if_complete(bucket, wake=True)
                 self._hold_back()
@@ -132,6 +133,8 @@ class Reducer:
         """Note that the user has cleared it, which may throw away what was reduced and never stepped on."""
         if gradient.reduced_at > policy.cleared_at:
             self.discarded = max(self.discarded, gradient.reduced_at)
+            if gradient.policy.low_rank:
+                gradient.policy.feedback.discard(gradient)
 
     def drop(self, local: list[Gradient]) -> None:
         """The same for gradients that were still local."""
@@ -170,13 +173,19 @@ class Reducer:
 
         The dense gradients come first, then those that are sparse everywhere, with their sparse_dim().
         """
-        arrival, due, layout, crowded = table = np.zeros((4, self._known), np.int32)
+        arrival, due, layout, crowded, age = table = np.zeros((5, self._known), np.int32)
         crowded[:] = not self.coordinator.group.gains_from_overlap(torch.get_num_threads())
         held = [gradient.number for gradient in (*self._sent, *self.local)]
         arrival[held] = np.arange(1, len(held) + 1)
         due[[gradient.number for gradient in (*self._sent, *offered)]] = 1
         layout[held] = [DENSE] * len(self._sent) + [layout_of(each.parameter().grad) for each in self.local]
+        # A rank that has been in join() is behind in PowerSGD's warm-up.
+        low_rank = [each for each in self._by_number.values() if each.policy.low_rank]
+        memories = {each.number: each.policy.feedback.memory_of(each) for each in low_rank}
+        age[list(memories)] = [memory.reductions for memory in memories.values()]
         roll_call.largest(table, self.coordinator)
+        for number, memory in memories.items():
+            memory.reductions = int(age[number])
         policies = {self._by_number[number].policy for number in np.flatnonzero(due).tolist()}
         numbers = sorted(np.flatnonzero(arrival).tolist(), key=arrival.__getitem__)
         used = [each for number in numbers if (each := self._by_number[number]).policy in policies]
@@ -244,7 +253,7 @@ class Reducer:
         for index in range(len(users)) if max(users) > 1 else ():
             if users[index] > 1 and members[index].users_own() is not tensors[index]:
                 members[index].parameter().grad = tensors[index] = tensors[index].clone()
-        bucket.launch(members, tensors, self.coordinator, wake)
+        bucket.launch(members, tensors, self.rounds + 1, self.coordinator, wake)
         self._in_flight.append(bucket)
         self._sent += members
 
@@ -264,8 +273,8 @@ class Reducer:
     def _land(self) -> None:
         bucket = self._in_flight.popleft()
         landed = bucket.land(self.coordinator)
-        if landed is None:
-            self._in_flight.appendleft(bucket)
+        if landed is None:  # No rank waits for a second trip before it has begun all of them.
+            self._in_flight.append(bucket)
         else:
             accept(landed, self.rounds + 1, self.local)
 
