@@ -16,10 +16,13 @@ MOMENTS = ["1 2", "1 5", "2 0"] if len(BACKENDS) > 1 else ["1 2"]
 
 
 def test_pytorch_ends_with_the_bits_of_an_undisturbed_run(tmp_path):
-    """With dropout, a DataLoader, Adam, a schedule, and a last step that one rank has alone."""
+    """With dropout, a DataLoader, Adam, a schedule, and a last step that one rank has alone.
+
+    The run that is disturbed also shards its optimizer, which must change no bit either.
+    """
     with Run(tmp_path, "-np", 2, framework="torch") as run:
         undisturbed = run.finish()
-    with Run(tmp_path, "-np", 2, "--min-np", 2, framework="torch") as run:
+    with Run(tmp_path, "-np", 2, "--min-np", 2, framework="sharded") as run:
         run.until_step(14)
         run.ranks()[0].kill()
         assert run.finish() == undisturbed

@@ -1,6 +1,6 @@
 """An elastic training script that counts every sample, and commits after every step.
 
-    worker.py numpy|torch FOLDER
+    worker.py numpy|torch|sharded FOLDER
 
 It does not end until FOLDER has a file `finish`. The first rank that sees a file `trap` there while it
 writes a commit spoils half of it, says so, and waits to be killed.
@@ -13,6 +13,7 @@ import random
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,7 @@ class NumpyModel:
 
 
 class TorchModel:
-    def __init__(self, **values):
+    def __init__(self, shard=False, **values):
         import torch
 
         import ringreduce.torch as front
@@ -73,7 +74,7 @@ class TorchModel:
         self.torch, nn = torch, torch.nn
         torch.manual_seed(hvd.rank())
         self.net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Dropout(0.3), nn.Linear(64, 300))
-        self.optimizer = front.DistributedOptimizer(torch.optim.Adam(self.net.parameters(), 0.01))
+        self.optimizer = front.DistributedOptimizer(torch.optim.Adam(self.net.parameters(), 0.01), shard=shard)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.95)
         self.sampler = front.elastic.ElasticSampler(range(SAMPLES))
         self.state = front.elastic.TorchState(
@@ -124,7 +125,7 @@ def main(framework, folder):
     random.seed(hvd.rank())
     np.random.seed(hvd.rank())
     set_trap(folder)
-    kind = {"numpy": NumpyModel, "torch": TorchModel}[framework]
+    kind = {"numpy": NumpyModel, "torch": TorchModel, "sharded": partial(TorchModel, True)}[framework]
     model = kind(epoch=0, steps=0, counts=np.zeros((EPOCHS, SAMPLES), np.int64))
     train(model.state, model, folder)
     digests = hvd.allgather_object(hashlib.sha256(model.weights()).hexdigest())

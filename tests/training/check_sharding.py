@@ -13,7 +13,10 @@ import ringreduce.torch as hvd
 from ringreduce.errors import MismatchError, RingreduceError
 from tests.training.worlds import batch, compare, error_of
 
-pytestmark = pytest.mark.usefixtures("route")
+pytestmark = [
+    pytest.mark.usefixtures("route"),
+    pytest.mark.parametrize("route", ["default", "hierarchical"], indirect=True),
+]
 
 
 def wide():
