@@ -79,7 +79,7 @@ class Job:
             if coordinator := each.unregister():
                 self.coordinators.remove(coordinator)
                 coordinator.begin_closing(abandon=False)
-                coordinator.await_closed()
+                _await_closed(coordinator, abandon=False)
         return True
 
     def pair_with(self, peer: int) -> Pair:
@@ -100,7 +100,7 @@ class Job:
         for process_set in list(registered):
             process_set.unregister()
         for coordinator in self.coordinators:
-            coordinator.await_closed()
+            _await_closed(coordinator, abandon)
         member.note_shutdown()
         self.timeline.close(abandon)
         if self.comm and Wire.usable():
@@ -158,6 +158,12 @@ class Pair:
                 self._waited += patience
                 return
         self._job.connect(self._group, tag=1 + sum(self._group.ranks) % (self._GREETING_TAG - 1))
+
+
+def _await_closed(coordinator: Coordinator, abandon: bool) -> None:
+    coordinator.await_closed()
+    if not abandon and not coordinator.broken:  # Or else a transfer may still use the memory.
+        coordinator.group.release()
 
 
 def _meet(comm: Intracomm) -> Intracomm:

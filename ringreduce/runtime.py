@@ -35,6 +35,8 @@ def init(
         _check_ranks(list(comm) or [0], 0, 1)
     exits.install(_stop, uses_mpi=members is not None)
     _job = Job(members, chosen)
+    if members is not None and isinstance(comm, Iterable) and list(comm):
+        members.Free()  # The job has its own copy, and MPI has only so many.
     log.configure(chosen, _job.rank)
     _job.timeline.follow_settings()
     try:

@@ -142,3 +142,25 @@ def test_shared_memory_has_no_name_and_is_small():
     job = run_script(8, source)
     assert job.returncode == 128 + 9, job.stdout
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "ringreduce" in name]
+
+
+def test_shared_memory_goes_with_its_process_set_and_needs_no_garbage_collection():
+    source = """
+        import gc
+        gc.disable()
+        def segments():
+            return open("/proc/self/maps").read().count("/memfd:ringreduce")
+        kept = hvd.allreduce_async(np.ones(1))
+        hvd.synchronize(kept)
+        pair = hvd.add_process_set([0, 1])
+        if hvd.rank() < 2:
+            hvd.barrier(pair)
+            hvd.recv(np.ones(1), 0) if hvd.rank() else hvd.send(np.ones(1), 1)
+        before = segments()
+        hvd.remove_process_set(pair)
+        assert (before, segments()) == ((3, 2) if hvd.rank() < 2 else (1, 1))
+        hvd.shutdown()
+        assert segments() == 0
+        """
+    job = run_script(3, source)
+    assert job.returncode == 0, job.stdout

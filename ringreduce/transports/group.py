@@ -99,6 +99,11 @@ class Group:
             self._comm.Free()
         self.gpu.close()
 
+    def release(self) -> None:
+        """After leave(). Frees the transports' memory now: optimizers and handles may keep the group."""
+        self.cpu = alone = SharedMemory.alone()
+        self.consensus = Consensus(alone, None, several_hosts=False)
+
     def _share_memory(
         self, comm: Intracomm, places: Sequence[Place], settings: Settings
     ) -> tuple[SharedMemory, Topology]:
