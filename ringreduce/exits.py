@@ -44,9 +44,10 @@ def install(stop: Callable[[bool], None], uses_mpi: bool) -> None:
     _has_peers = COMM_WORLD.Get_size() > 1
     if _has_peers:
         sys.excepthook = _ending_the_job(sys.excepthook)
+        uncaught.follow_exits()
         # Unlike atexit's handlers, it runs before Python waits for the other threads.
         with contextlib.suppress(RuntimeError):  # The script has ended already.
-            threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
+            threading._register_atexit(_at_script_end, stop)  # type: ignore[attr-defined]
 
 
 def forbid_success() -> None:
@@ -55,11 +56,19 @@ def forbid_success() -> None:
         _abort_at_exit()
 
 
-def _at_script_end() -> None:
+def _at_script_end(stop: Callable[[bool], None]) -> None:
     if os.getpid() == _owner:
         member.note_script_end()
         if not _failed and (error := uncaught.of_script()):  # A later excepthook has replaced ours.
             _fail(error, report=lambda: None)
+        elif not _failed and (status := uncaught.exit_status()) and _threads_remain():
+            # The rank is going to fail. Its threads may finish their work, but no peer waits for them.
+            member.note_exit_wanted(status)
+            stop(False)
+
+
+def _threads_remain() -> bool:
+    return any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate())
 
 
 def _at_exit(stop: Callable[[bool], None]) -> None:

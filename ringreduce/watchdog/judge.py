@@ -45,9 +45,7 @@ class Judge:
         self._question = 0
         self._answers: dict[int, Message] = {}
         self._awaited: set[int] = set()
-        self._examined: set[tuple[int, int]] = (
-            set()
-        )  # Stuck ranks, with their episodes, found not deadlocked.
+        self._examined: set[tuple[int, int]] = set()  # Ranks and episodes: stuck, but not deadlocked.
         self._warned_at = self._warn_again_at = -math.inf
 
     def hear(self, message: Message) -> None:

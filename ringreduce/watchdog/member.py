@@ -106,6 +106,11 @@ def note_script_end() -> None:
         _member.activity.script_ended = True
 
 
+def note_exit_wanted(status: int) -> None:
+    if _member:
+        _member.say({"kind": "wants_exit", "code": status})
+
+
 def note_exit() -> None:
     if _member:
         _member.say({"kind": "exiting"})

@@ -27,6 +27,7 @@ class Record:
     exiting: bool = False
     gone: bool = False
     code: int | None = None  # As in subprocess.
+    wanted_code: int = 0  # That of a sys.exit() which its other threads hold up.
     raised: str = ""
     blames: int | None = None  # It raised only because this rank had left.
 
@@ -75,6 +76,8 @@ class Record:
         elif kind == "raised":
             self.raised = f"{message['summary']}\n{message['where']}"
             self.blames = message["blames"]
+        elif kind == "wants_exit":
+            self.wanted_code = message["code"]
         elif kind == "status":
             self.code = message["code"]
         elif kind == "gone":

@@ -133,6 +133,8 @@ def _fate(record: Record) -> str:
         return f"exited with status {record.code}."
     if record.gone:
         return "vanished: a signal (out of memory?) or os._exit()."
+    if record.wanted_code:
+        return f"called sys.exit({record.wanted_code}), and Python waits for its non-daemon threads."
     return "exited." if record.exiting else "called shutdown()."
 
 

@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
+import threading
 import traceback
+from typing import NoReturn
 
 from ringreduce.watchdog import stacks
 
 _LONGEST_SUMMARY = 1200
+
+_exit_status: int | None = None
+
+
+class _Witness:
+    """Rides on a SystemExit. Python tells nobody the status before it has waited for the other threads."""
+
+    def __init__(self, code: object) -> None:
+        self._status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+        self._here = sys._getframe  # It may outlive the modules.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # A copy of the exception has none.
+
+    def __del__(self) -> None:
+        global _exit_status
+        # One that was caught is dropped by running code, and the one that ends the script by Python itself.
+        if self._here().f_back is None and _exit_status is None:
+            _exit_status = self._status
+
+
+def follow_exits() -> None:
+    plain = sys.exit
+
+    @functools.wraps(plain)
+    def exit(status: str | int | None = None, /) -> NoReturn:
+        try:
+            plain(status)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                vars(error)["ringreduce_witness"] = _Witness(error.code)
+            raise
+
+    sys.exit = exit
+
+
+def exit_status() -> int | None:
+    """That of the sys.exit() that has ended the script, if it was looked up after follow_exits()."""
+    return _exit_status
 
 
 def of_script() -> BaseException | None:

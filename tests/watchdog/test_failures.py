@@ -22,6 +22,7 @@ HOST = socket.gethostname()
         ("ringrun", 0, "os.kill(os.getpid(), 9)", "SIGKILL"),
         ("mpirun", 2, "os.kill(os.getpid(), 9)", "signal 9"),
         ("ringrun", 2, "sys.exit(0)", "exited with status 0"),
+        ("ringrun", 1, "threading.Timer(60, print).start(); sys.exit(3)", "called sys.exit(3), and Python"),
         ("mpirun", 1, "hvd.shutdown(); time.sleep(60)", "called shutdown()"),
         pytest.param("mpich", 1, "raise KeyError('batch')", "KeyError: 'batch'", marks=needs_mpich),
     ],
@@ -83,14 +84,17 @@ def test_a_rank_that_raises_and_is_slow_to_exit_is_the_one_that_the_launcher_nam
         assert job.output.count("Traceback") == 1
 
 
-def test_an_exception_that_a_test_runner_has_kept_is_no_failure():
+def test_an_exception_that_a_test_runner_has_kept_or_an_exit_that_was_caught_is_no_failure():
     source = """
-        import code
+        import code, contextlib
+        with contextlib.suppress(SystemExit):
+            sys.exit(3)
+        threading.Timer(0.2, lambda: say("sum", hvd.allreduce(1, op=hvd.Sum))).start()
         code.InteractiveInterpreter().runsource("1 / 0")
         assert sys.last_value
         """
     with Job.of(2, source) as job:
-        assert job.wait() == 0 and not job.reports(), job.output
+        assert job.wait() == 0 and not job.reports() and job.output.count("sum 2") == 2, job.output
 
 
 def test_a_long_message_keeps_its_end_and_cannot_pass_for_the_reports_own_lines():

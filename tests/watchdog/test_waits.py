@@ -129,15 +129,17 @@ def test_unnamed_reductions_from_different_lines_get_one_warning():
         ]
 
 
-@pytest.mark.parametrize("keeper", ["threading.Thread(target=upload).start()", "atexit.register(upload)"])
-def test_what_keeps_a_rank_from_exiting_is_shown(keeper):
+@pytest.mark.parametrize(
+    ("keeper", "status"), [("threading.Thread(target=upload).start()", 0), ("atexit.register(upload)", 3)]
+)
+def test_what_keeps_a_rank_from_exiting_is_shown(keeper, status):
     source = f"""
         import atexit
         def upload():
             time.sleep(60)
         if rank == 1:
             {keeper}
-            sys.exit(3)
+            sys.exit({status})
         hvd.barrier()
         """
     with Job.of(2, source, seconds(warning=1, shutdown=1)) as job:
