@@ -147,7 +147,7 @@ class Encoder:
         """The slice's name and its arguments, as JSON."""
         name, signature, site = subject
         key = name, signature.encoded, site and (id(site[0]), site[1])
-        if key not in self._descriptions:
+        if (found := self._descriptions.get(key)) is None:
             if len(self._descriptions) == _MOST_REMEMBERED:
                 self._descriptions.clear()
             request = Request()
@@ -157,8 +157,8 @@ class Encoder:
                 details["bytes"] = sum(signature.sizes)
             details["type"] = ", ".join(f"{dtype} on {device}" for dtype, device in signature.kinds)
             title = signature.collective + ("" if name is None else f" {name}")
-            self._descriptions[key] = json.dumps(title), json.dumps(details)[1:-1], subject
-        return self._descriptions[key]
+            found = self._descriptions[key] = json.dumps(title), json.dumps(details)[1:-1], subject
+        return found
 
     def _set(self, ranks: Sequence[int]) -> str:
         if id(ranks) not in self._sets:

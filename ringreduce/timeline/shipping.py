@@ -25,8 +25,11 @@ from ringreduce.transports.wire import Wire
 if TYPE_CHECKING:
     from mpi4py.MPI import Request
 
-_TICK = 0.25  # The most that SIGKILL loses, in seconds.
-_NAP = 0.02
+_TICK = 0.25  # Seconds between shipments.
+# Each time a thread of ours wakes, it takes the GIL and perhaps a core from the training step.
+_IDLE_NAP = 0.125
+_NAP = 0.02  # While more is known to be coming.
+_LARGE_PIECE = 50_000  # Bytes. Its sender probably has another one ready.
 _READINGS = 12  # Of rank 0's clock, in a row.
 _MOST_RECEIVED_AT_ONCE = 16
 
@@ -75,7 +78,7 @@ class Shipper:
                 _log.warning(f"The timeline is incomplete: after {patience:g} s, {self._obstacle()}")
         finally:
             self._given_up = True
-            self._thread.join(_TICK)  # It must be out of MPI before that is finalised.
+            self._thread.join(2 * _IDLE_NAP)  # It must be out of MPI before that is finalised.
 
     def _run(self) -> None:
         raise NotImplementedError
@@ -148,7 +151,7 @@ class Sender(Shipper):
             self._check()
             tag, answer = next(_tags), bytearray(_ANSWER.size)
             receiving, asked = self._comm.Irecv(answer, 0, tag), time.monotonic_ns()
-            self._wait(receiving, self._question(tag, size))
+            self._wait(receiving, self._question(tag, size), prompt=size == _TIME or size > _LARGE_PIECE)
             clock, reply = _ANSWER.unpack(answer)
             self._encoder.offset.add(asked, clock, time.monotonic_ns())
             if reply != Reply.LATER:
@@ -156,13 +159,13 @@ class Sender(Shipper):
                 return tag
             time.sleep(_NAP)
 
-    def _wait(self, *requests: Request) -> None:
-        self._sent, waited = list(requests), 0.0
+    def _wait(self, *requests: Request, prompt: bool = True) -> None:
+        """Unless an answer is wanted promptly, MPI is polled seldom from the start."""
+        self._sent, waited = list(requests), 0.0 if prompt or self._stopping.is_set() else _IDLE_NAP
         while any(requests):
             self._check()
-            if not self._wire.wait_some(filter(None, requests), _NAP, waited):
-                waited += _NAP
-                time.sleep(_NAP if waited > _TICK else 0)
+            if not self._wire.wait_some(filter(None, requests), _IDLE_NAP, waited):
+                waited += _IDLE_NAP
 
 
 class Collector(Shipper):
@@ -178,6 +181,7 @@ class Collector(Shipper):
         self._listening: Request | None = None
         self._arriving: list[tuple[Request, bytearray]] = []
         self._writing = False
+        self._busy_until = 0.0
 
     def _run(self) -> None:
         try:
@@ -205,7 +209,7 @@ class Collector(Shipper):
             if self._wire is None:
                 self._stopping.wait(_TICK)
             elif not self._serve_peers(self._wire) and not self._stopping.is_set():
-                self._stopping.wait(_NAP)
+                self._stopping.wait(_NAP if time.monotonic() < self._busy_until else _IDLE_NAP)
 
     def _everyone_has_left(self) -> bool:
         """A rank from which nothing has come by the end of the grace does not record."""
@@ -252,6 +256,8 @@ class Collector(Shipper):
         if rank in self._left:
             reply = Reply.LATER
         elif size > 0:
+            if size > _LARGE_PIECE:
+                self._busy_until = time.monotonic() + _IDLE_NAP
             piece = bytearray(size)
             self._arriving.append((wire.comm.Irecv(piece, rank, tag), piece))
         self._sent.append(wire.comm.Isend(_ANSWER.pack(time.monotonic_ns(), reply), rank, tag))

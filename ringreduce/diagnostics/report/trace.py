@@ -17,7 +17,6 @@ Call = tuple[str, str, int]  # An operation's title, its id, and how often a ran
 @dataclass
 class Rank:
     host: str = "?"
-    clock_offset: int = 0
     clock_error: int = 0
     dropped: int = 0
     blocked: list[Span] = field(default_factory=list)
@@ -67,8 +66,7 @@ class Trace:
         rank = self.ranks[number]
         if event["ph"] == "M":
             self.size, rank.host = int(details["size"]), str(details["host"])
-            rank.clock_offset, rank.dropped = int(details["clock_offset_us"]), int(details["dropped"])
-            rank.clock_error = int(details["clock_error_us"])
+            rank.clock_error, rank.dropped = int(details["clock_error_us"]), int(details["dropped"])
             return
         kind, began = event["cat"], int(event["ts"])
         ended = began + int(event["dur"])
