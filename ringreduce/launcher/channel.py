@@ -104,5 +104,6 @@ async def pipe_reader(descriptor: int, limit: int = 1 << 16) -> asyncio.StreamRe
 async def pipe_writer(descriptor: int) -> asyncio.StreamWriter:
     loop = asyncio.get_running_loop()
     pipe = os.fdopen(descriptor, "wb", 0)
-    transport, protocol = await loop.connect_write_pipe(asyncio.streams.FlowControlMixin, pipe)
+    protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())  # drain() needs its flow control.
+    transport, _ = await loop.connect_write_pipe(lambda: protocol, pipe)
     return asyncio.StreamWriter(transport, protocol, None, loop)

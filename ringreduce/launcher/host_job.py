@@ -7,6 +7,7 @@ command with the stub's variables. The agent is therefore the parent that sees h
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shlex
 import shutil
@@ -122,7 +123,7 @@ class HostJob:
             self._spawn(self._serve(stub))
 
     async def _serve(self, stub: socket.socket) -> None:
-        await readable(stub)
+        await readable(stub.fileno())
         _, descriptors, _, _ = socket.recv_fds(stub, 1, 1)
         pid, _, _ = struct.unpack("3i", stub.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if words := host_files.proc_strings(pid, "cmdline")[len(self._stub) :]:
@@ -195,7 +196,7 @@ class HostJob:
             os.close(feed)
         self._tell("started", rank=rank)
 
-        stub_gone = asyncio.create_task(readable(stub))
+        stub_gone = asyncio.create_task(readable(stub.fileno()))
         self._tasks.add(stub_gone)
         either: list[asyncio.Future[Any]] = [child.ended, stub_gone]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -217,11 +218,9 @@ class HostJob:
 
     @staticmethod
     def _release(stub: socket.socket) -> None:
-        try:
+        with contextlib.suppress(OSError):  # It may be gone already.
             stub.send(b"\n")
             stub.shutdown(socket.SHUT_WR)
-        except OSError:
-            pass  # It is gone already.
 
     def feed(self, text: str) -> None:
         """Pass ringrun's standard input on to rank 0; empty text ends it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import pty
-import socket
 import struct
 import termios
 import tty
@@ -16,9 +15,9 @@ _CHUNK = 1 << 16
 _MOST_BUFFERED = 1 << 20  # The largest pipe that Linux gives an ordinary user.
 
 
-async def readable(connection: socket.socket) -> None:
+async def readable(descriptor: int) -> None:
     loop, event = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor := connection.fileno(), event.set)
+    loop.add_reader(descriptor, event.set)
     try:
         await event.wait()
     finally:
@@ -57,19 +56,13 @@ class Output:
         return len(data)
 
     async def _carry(self, room: Callable[[], Awaitable[None]]) -> None:
-        loop = asyncio.get_running_loop()
-        readable = asyncio.Event()
         try:
             while self._open:
-                readable.clear()
-                loop.add_reader(self._source, readable.set)
-                await readable.wait()
-                loop.remove_reader(self._source)
+                await readable(self._source)
                 self._read()
                 await room()  # A slow reader of ringrun's output slows the writer, and fills no memory.
         finally:
             self._open = False
-            loop.remove_reader(self._source)
             os.close(self._source)
 
     def catch_up(self) -> None:

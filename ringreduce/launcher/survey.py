@@ -60,9 +60,8 @@ class Survey:
 
     async def choose(self, flag: Sequence[str], choices: dict[str, str]) -> Network:
         """The best network that works. Each of the user's own choices must work too."""
-        limits: list[
-            tuple[str, Filter, bool]
-        ] = []  # Its spelling, what it allows, whether all of that is used.
+        # Each one's spelling, what it allows, and whether all of that is used.
+        limits: list[tuple[str, Filter, bool]] = []
         if flag:
             limits.append((f"--network-interface {','.join(flag)}", networks.among(flag), False))
         if self._links[0].about["vendor"] == Vendor.OPEN_MPI:
