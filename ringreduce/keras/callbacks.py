@@ -153,13 +153,19 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            progress = (epoch + 1 / self._steps) / warmup_epochs  # 1 on the last batch.
+            # As of the end of the batches that run at this rate, so it is 1 on the last of them.
+            progress = min(epoch + self._stride / self._steps, int(epoch) + 1) / warmup_epochs
             return progress + (1 - progress) / runtime.size()
 
         super().__init__(
             initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
         )
         self.verbose = verbose
+        self._stride = 1
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        self._stride = internals.model_of(self).steps_per_execution  # Callbacks see only each first batch.
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)

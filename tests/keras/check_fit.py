@@ -291,6 +291,18 @@ def test_ranks_with_fewer_batches_can_join():
     assert_alike(model.get_weights(), hvd.broadcast_object(own, hvd.size() - 1))
 
 
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="it has no steps_per_execution")
+def test_warm_up_reaches_its_rate_with_several_steps_per_execution():
+    model = network(0)
+    model.compile(SGD(0.1), "mse", steps_per_execution=2)
+    data = np.ones((5, 4), np.float32), np.ones((5, 2), np.float32)
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2)
+    history = model.fit(*data, batch_size=1, epochs=2, callbacks=[warm_up], verbose=0).history
+    assert_allclose(history["lr"], [(0.1 + 0.1 / hvd.size()) / 2, 0.1], rtol=1e-6)
+    model.fit(data[0][:4], data[1][:4], batch_size=1, epochs=2, callbacks=[warm_up], verbose=0)
+    assert_allclose(model.history.history["lr"][-1], 0.1, rtol=1e-6)
+
+
 def test_warm_up_schedule_and_metrics(tmp_path):
     model, rates = network(hvd.rank()), []
 
