@@ -1,4 +1,7 @@
-"""Every private name of Keras's that we lean on, and the one way in which we change its classes."""
+"""Every private name of Keras's that we lean on, and the one way in which we change its classes.
+
+tests/keras/check_internals.py guards them.
+"""
 
 from __future__ import annotations
 

@@ -47,7 +47,8 @@ class Distribution:
         def reduce() -> list[Any]:
             scale = optimizer.loss_scale_factor or 1  # Keras divides by it before it adds.
             totals = [g + earlier.value * scale for g, earlier in zip(own, accumulators, strict=True)]
-            totals = self.reducer.reduce_once(totals, [natives[index] for index in places])
+            given = [gradients[index] for index in places]
+            totals = self.reducer.reduce_once(totals, [natives[index] for index in places], given)
             return [total * passes for total in totals] if self.sums_passes else totals
 
         for index, gradient in zip(places, backend.cond([last], reduce, lambda: own), strict=True):

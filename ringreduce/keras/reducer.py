@@ -82,10 +82,20 @@ class Reducer:
                 gradients[index] = backend.dense(gradients[index])
         return gradients
 
-    def reduce_once(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """Collective. Like `reduce`, but leaves alone what a distributed tape has reduced."""
+    def reduce_once(
+        self, gradients: Sequence[Any], variables: Sequence[Any], origins: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """Collective. Like `reduce`, but leaves alone what a distributed tape has reduced.
+
+        `origins` are the gradients as the user gave them, if these were made from them.
+        """
         if not self.takes_part():
             return list(gradients)
+        # Equal on all ranks, a gradient is its own average, but its own sum only if it has been summed.
+        doubtful = self.how.op == ReduceOp.Sum and not all(
+            origin is None or self.backend.has_known_history(origin, variable, self.process_set)
+            for origin, variable in zip(origins or gradients, variables, strict=True)
+        )
         verdicts = [
             True if gradient is None else self.backend.was_reduced(gradient, variable, self.process_set)
             for gradient, variable in zip(gradients, variables, strict=True)
@@ -98,7 +108,7 @@ class Reducer:
             unsure, theirs = [gradients[i] for i in places], [variables[i] for i in places]
             if self.sparse_as_dense:
                 unsure = list(map(self.backend.dense, unsure))
-            differ = self.backend.differ(unsure, self.process_set)
+            differ = self.backend.differ(unsure, self.process_set, must=doubtful)
             settled = self.backend.cond([differ], lambda: self.reduce(unsure, theirs), lambda: unsure)
             for index, gradient in zip(places, settled, strict=True):
                 results[index] = gradient

@@ -34,6 +34,7 @@ class _Mark(NamedTuple):
     """Left on a variable whose gradient a distributed tape has computed."""
 
     gradient: weakref.ref[Any]
+    values: weakref.ref[Any]  # Its tensor, which a graph keeps longer than an IndexedSlices.
     process_set: ProcessSet
     eager: bool
     local: bool
@@ -100,9 +101,9 @@ class TensorFlow(Backend):
         eager, shared = self.is_eager(), set(map(id, reducer.shared(variables)))
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and isinstance(variable, tf.Variable):
-                variable.ringreduce_reduced = _Mark(
-                    weakref.ref(gradient), reducer.process_set, eager, id(variable) not in shared
-                )
+                refs = weakref.ref(gradient), weakref.ref(self._values(gradient))
+                local = id(variable) not in shared
+                variable.ringreduce_reduced = _Mark(*refs, reducer.process_set, eager, local)
 
     def was_reduced(self, gradient: Any, variable: Any, process_set: ProcessSet) -> bool | None:
         mark: _Mark | None = getattr(variable, "ringreduce_reduced", None)
@@ -112,12 +113,19 @@ class TensorFlow(Backend):
             del variable.ringreduce_reduced
         return True if mark.local or mark.gradient() is gradient else None
 
-    def differ(self, gradients: Sequence[Any], process_set: ProcessSet) -> Any:
+    def has_known_history(self, gradient: Any, variable: Any, process_set: ProcessSet) -> bool:
+        mark: _Mark | None = getattr(variable, "ringreduce_reduced", None)
+        if mark is None or mark.process_set is not process_set or mark.local:
+            return True
+        return any(each is mark.values() for each in internals.ancestry(self._values(gradient)))
+
+    def _values(self, gradient: Any) -> Any:
+        return gradient.values if self.is_sparse(gradient) else gradient
+
+    def differ(self, gradients: Sequence[Any], process_set: ProcessSet, must: bool) -> Any:
         sums, sizes = [], []
         for gradient in gradients:
-            flat = tf.cast(
-                tf.reshape(gradient.values if self.is_sparse(gradient) else gradient, [-1]), "float32"
-            )
+            flat = tf.cast(tf.reshape(self._values(gradient), [-1]), "float32")
             # Order matters, and the sum stays near the norm, so a large tensor cannot hide a difference.
             weights = tf.cast(tf.range(tf.size(flat)) % 61, "float32") - 29.5
             sums.append(tf.reduce_sum(flat * weights) / 32)
@@ -126,7 +134,12 @@ class TensorFlow(Backend):
         most, negated_least = self.allreduce(
             [own, -own], Reduction(process_set, ReduceOp.Max), "gradients alike"
         )
-        return tf.logical_not(tf.reduce_all(most + negated_least <= _ROUNDING * most[1]))
+        alike = tf.reduce_all(most + negated_least <= _ROUNDING * most[1])
+        if must:  # Zeros are their own sum. The op's result is used so that no update comes before it.
+            matters = tf.cast(tf.logical_and(alike, tf.reduce_any(most[1] > 0)), tf.int32)
+            refused = Peers(number_of(process_set)).number("doubt", inputs=[matters])
+            alike = tf.logical_and(alike, tf.equal(refused, 0))
+        return tf.logical_not(alike)
 
     def check_replicas(self, variables: Sequence[Any], process_set: ProcessSet) -> None:
         """Count a step and, now and then, compare some of the variables."""

@@ -1,8 +1,9 @@
-"""Every private name of TensorFlow's that we lean on."""
+"""Every private name of TensorFlow's that we lean on. tests/tensorflow/check_internals.py guards them."""
 
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,20 @@ def _functions_being_traced() -> Iterator[Any]:
     while graph.building_function:
         yield graph
         graph = graph.outer_graph
+
+
+def ancestry(tensor: Any) -> Iterator[Any]:
+    """The tensor and, in a graph, those that it is computed from, nearest first."""
+    queue, seen = deque([tensor]), {id(tensor)}
+    while queue:
+        yield (tensor := queue.popleft())
+        if not tf.is_symbolic_tensor(tensor):
+            continue
+        sources = list(tensor.op.inputs)
+        if not sources:  # A branch of a cond sees the tensors around it through placeholders.
+            sources = [outer for outer, inner in getattr(tensor.graph, "captures", ()) if inner is tensor]
+        queue.extend(each for each in sources if id(each) not in seen)
+        seen.update(map(id, sources))
 
 
 def source_lines() -> Iterator[tuple[str, int]]:

@@ -154,9 +154,23 @@ def _query(spec: Spec, buffers: Buffers) -> int:
     return int(getattr(process_set, question)())
 
 
+def _doubt(spec: Spec, buffers: Buffers) -> int:
+    """An op, because XLA drops TensorFlow's own assertions."""
+    group = process_set_of(spec.process_set).coordinator().group
+    if buffers.read(0) and group.size > 1:
+        raise ValueError(
+            f"DistributedOptimizer(op=Sum) on rank {group.job_rank}: these gradients are equal on all ranks, "
+            "and a distributed tape has summed gradients of the same variables before. There is no telling "
+            "whether these come from that sum or have yet to be summed. Distribute only the tape or only the "
+            "optimizer; to merely look at a sum, call allreduce() on a plain tape's gradients."
+        )
+    return 0
+
+
 # The ops whose result is one number.
 _NUMBERS: dict[str, Callable[[Spec, Buffers], Any]] = {
     "query": _query,
+    "doubt": _doubt,
     "join": lambda spec, buffers: control.join(),
     "check": lambda spec, buffers: replicas.count_step(spec, buffers.read(0)),
 }

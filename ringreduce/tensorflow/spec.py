@@ -19,6 +19,7 @@ KINDS = {
     "join": False,
     "query": False,
     "check": False,
+    "doubt": False,
 }
 
 

@@ -68,6 +68,10 @@ def test_a_sum_is_taken_once(mode, path):
         return hvd.DistributedGradientTape(tape, op=hvd.Sum) if "both" in path else tape
 
     optimizer = hvd.DistributedOptimizer(sgd(0.1 / hvd.size()), op=hvd.Sum)
+    if mode == "eager" and "changed" in path:  # Only a graph shows where a tensor comes from.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Distribute only the tape or only"):
+            train(mode, replica(), optimizer, batches(hvd.rank()), wrap, change)
+        return
     ours = train(mode, replica(), optimizer, batches(hvd.rank()), wrap, change)
     assert_alike(ours, train("eager", network(0), sgd(), batches(), change=change))
 
@@ -86,6 +90,51 @@ def test_a_tape_that_only_watches_does_not_stop_the_optimizer_from_reducing(mode
 
     traced(mode, step)()
     assert_allclose(weight, -np.bincount(np.arange(hvd.size()) % 2) / hvd.size(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", TF2)
+def test_fresh_gradients_that_are_equal_everywhere_are_not_taken_for_a_sum(mode):
+    weight, optimizer = tf.Variable([0.0]), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    optimizer.build([weight])
+
+    def step(fresh):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight)
+        hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, weight)
+        optimizer.apply([fresh], [weight])
+
+    step = traced(mode, step)
+    step(tf.zeros(1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="equal on all ranks"):
+        step(tf.ones(1))
+    assert weight.numpy() == 0
+    step(tf.constant([float(hvd.rank())]))
+    assert weight.numpy() == -sum(range(hvd.size()))
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+@pytest.mark.parametrize("inside", ["passes", "loss scale"])
+def test_a_tapes_sum_is_recognised_inside_the_optimizer(mode, inside):
+    weight, passes = tf.Variable([0.0]), 2 if inside == "passes" else 1
+    optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.SGD(1.0), op=hvd.Sum, backward_passes_per_step=passes
+    )
+    if inside == "loss scale":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=1.0)
+    optimizer.build([weight])
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight)
+        optimizer.apply(hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, [weight]), [weight])
+
+    step = traced(mode, step)
+    if (mode, inside) == ("eager", "loss scale"):  # It divides them.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="equal on all ranks"):
+            step()
+        return
+    step(), step()
+    assert weight.numpy() == -2 * hvd.size()
 
 
 def test_large_gradients_that_differ_a_little_are_still_reduced():

@@ -88,6 +88,10 @@ class Backend(abc.ABC):
         """None if it may have been made from a gradient that was. Then `differ` decides."""
         return False
 
-    def differ(self, gradients: Sequence[Any], process_set: ProcessSet) -> Any:
-        """Collective. Whether the ranks have different values."""
+    def has_known_history(self, gradient: Any, variable: Any, process_set: ProcessSet) -> bool:
+        """False if it may or may not have been made from a reduced gradient. Ask before `was_reduced`."""
+        return True
+
+    def differ(self, gradients: Sequence[Any], process_set: ProcessSet, must: bool) -> Any:
+        """Collective. Whether the ranks have different values. If they `must`, and have not, it raises."""
         return True
