@@ -152,8 +152,3 @@ def test_an_interface_whose_first_address_is_filtered(own_cluster):
         "ip neighbour add 10.60.0.$((3 - n)) lladdr 02:00:00:00:00:01 dev eth0",
     )
     assert_refused(launch(own_cluster, "--start-timeout", "4"), "only the first address of an interface")
-
-
-def test_two_names_of_one_host_are_merged_aloud(cluster):
-    done = cluster.run(["ringrun", "-H", "host1,10.77.0.1", "true"], timeout=30)
-    assert done.returncode == 0 and "host1 and 10.77.0.1 are one host" in done.stderr

@@ -45,11 +45,6 @@ def test_a_stalled_reader_does_not_keep_the_ranks_of_a_failed_job():
             job.kill()
 
 
-def test_output_resumes_whole_after_a_stall():
-    done = run(["sh", "-c", f"{RINGRUN} -np 2 sh -c 'yes $(seq 100) | head -n 40000' | (sleep 2; wc -l)"])
-    assert done.stdout.strip() == "80000"
-
-
 def test_output_that_cannot_be_written_fails_the_job():
     done = run(["sh", "-c", f"{RINGRUN} -np 2 echo hi >/dev/full"])
     assert done.returncode == 1 and "No space left on device" in done.stderr

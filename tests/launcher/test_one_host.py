@@ -65,9 +65,11 @@ def test_the_mpi_that_the_user_names_is_used():
     assert [(each["mpi"], each["sum"]) for each in reports(done)] == [("MPICH", 3)] * 2
 
 
-def test_python_is_the_environments_own_without_activation():
-    code = "import json, sys; print(json.dumps(sys.prefix))"
-    assert reports(ringrun("-np", "1", "python", "-c", code, env={"PATH": "/usr/bin:/bin"})) == [sys.prefix]
+def test_an_environment_that_is_not_activated_and_a_long_temporary_folder_with_spaces(tmp_path):
+    (folder := tmp_path / ("long name " * 12)).mkdir()
+    code = "import json, os, sys; print(json.dumps([sys.prefix, os.environ['TMPDIR']]))"
+    done = ringrun("-np", "1", "python", "-c", code, env={"PATH": "/usr/bin:/bin", "TMPDIR": str(folder)})
+    assert reports(done) == [[sys.prefix, str(folder)]]
 
 
 def test_ranks_share_the_cores_and_are_not_pinned(monkeypatch):
@@ -154,12 +156,6 @@ def test_ctrl_z_suspends_the_ranks_too(started):
     assert_empties(lambda: [each for each in (*ranks, psutil.Process(job.pid)) if each.status() != "stopped"])
     job.send_signal(signal.SIGCONT)
     assert_empties(lambda: [each for each in ranks if each.status() == "stopped"])
-
-
-def test_a_long_temporary_folder_with_spaces(tmp_path):
-    (folder := tmp_path / ("long name " * 12)).mkdir()
-    done = ringrun("-np", "1", *python("report(os.environ['TMPDIR'])"), env={"TMPDIR": str(folder)})
-    assert reports(done) == [str(folder)]
 
 
 def test_sigusr1_is_passed_on(started):

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import select
 import subprocess
 import termios
 import time
@@ -43,13 +44,14 @@ def test_every_byte_arrives_in_order_from_a_job_that_fails(tmp_path):
         assert (tmp_path / f"logs/rank.{rank}/stdout").read_bytes() == b"\n".join(lines)
 
 
-def test_a_slow_reader_loses_nothing():
-    job = subprocess.Popen(
-        [RINGRUN, "-np", "2", "seq", "400000"], stdout=subprocess.PIPE, stdin=subprocess.DEVNULL
-    )
-    time.sleep(2)
+def test_a_reader_that_stalls_loses_nothing():
+    """Each rank writes more than the pipes and ringrun hold, so the ranks have to wait."""
+    command = [RINGRUN, "-np", "2", "seq", "-f", "%0300g", "40000"]
+    job = subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL)
+    select.select([job.stdout], [], [], 60)
+    time.sleep(1)
     output, _ = job.communicate(timeout=60)
-    assert (job.returncode, output.count(b"\n"), output.count(b"] 400000\n")) == (0, 800000, 2)
+    assert (job.returncode, output.count(b"\n"), output.count(b"040000\n")) == (0, 80000, 2)
 
 
 def test_a_reader_that_leaves_ends_the_job_quietly():

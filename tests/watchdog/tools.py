@@ -101,8 +101,12 @@ class Job:
             self.output += re.sub(r"^\[\d+\] ", "", line)
 
     def processes(self):
-        found = psutil.process_iter(["environ"])
-        return [each for each in found if (each.info["environ"] or {}).get("JOB_TAG") == self._tag]
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if f"JOB_TAG={self._tag}".encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(psutil.Process(pid))
+        return found
 
     def wardens(self):
         return [each for each in self.processes() if "watchdog.warden" in str(alive([each]))]
