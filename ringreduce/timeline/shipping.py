@@ -209,7 +209,8 @@ class Collector(Shipper):
             if self._wire is None:
                 self._stopping.wait(_TICK)
             elif not self._serve_peers(self._wire) and not self._stopping.is_set():
-                self._stopping.wait(_NAP if time.monotonic() < self._busy_until else _IDLE_NAP)
+                now = time.monotonic()
+                self._stopping.wait(_NAP if ended or now < self._busy_until else min(_IDLE_NAP, due - now))
 
     def _everyone_has_left(self) -> bool:
         """A rank from which nothing has come by the end of the grace does not record."""
