@@ -48,7 +48,9 @@ class Environment:
     def wheel(self) -> Path:
         """Built from the sdist, once for each Python."""
         if not self.supplies.wheel(self.version):
-            self.pip("wheel", "--no-deps", "--wheel-dir", self.supplies.wheels, self.supplies.sdist)
+            # Given the name too, pip finds the wheel that it built when it installed the sdist.
+            named = f"ringreduce @ {self.supplies.sdist.as_uri()}"
+            self.pip("wheel", "--no-deps", "--wheel-dir", self.supplies.wheels, named)
         return self.supplies.wheel(self.version)
 
     def train(self, *launcher: object, mpi_in: Path | None = None, **variables: str) -> dict[str, str]:
@@ -76,8 +78,7 @@ def install(route: str, framework_first: bool, env: Environment) -> str:
     if framework_first:
         env.add(env.torch)
     if route == "git":
-        commit = env.shell("git", "-C", env.supplies.repository, "rev-parse", "HEAD").strip()
-        env.pip("install", f"git+{env.supplies.repository.as_uri()}@{commit}")
+        env.pip("install", f"git+{env.supplies.repository.as_uri()}")
     else:
         env.pip("install", env.wheel() if route == "wheel" else env.supplies.sdist)
     if not framework_first:
