@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringreduce.errors import RingreduceError
-from ringreduce.mpi import devices, launchers, library, tuning
+from ringreduce.mpi import alias, devices, launchers, library, tuning
 from ringreduce.mpi.launchers import Launcher
 from ringreduce.mpi.library import Library, Vendor
 from ringreduce.settings import Settings
@@ -98,6 +98,8 @@ def _load(launcher: Launcher) -> None:
     try:
         # By its path first: mpi4py's extension finds a library by name, and prefers one that is loaded.
         ctypes.CDLL(str(chosen.path), os.RTLD_LAZY)
+        if chosen.vendor is Vendor.MPICH:
+            alias.provide("libmpi.so.12", chosen.path)
         import mpi4py.MPI
     except (ImportError, OSError, RuntimeError) as error:
         raise RingreduceError(f"mpi4py cannot use {chosen}: {error}") from error
