@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -11,15 +12,14 @@ import numpy as np
 from ringreduce.collectives.allgather import Allgather
 from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.broadcast import check_root
-from ringreduce.coordinator.signature import Signature
+from ringreduce.collectives.operands import signature_of
 from ringreduce.errors import RingreduceError
 from ringreduce.process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
 
-
-class _Unpicklable(str):
-    """Sent in an object's place, so that every rank learns of the failure and none is left waiting."""
+# A pickle starts with another byte. The reason follows, so that no rank is left waiting or wondering.
+_UNPICKLABLE = b"!"
 
 
 def broadcast_object(
@@ -29,35 +29,32 @@ def broadcast_object(
     group = process_set.coordinator().group
     root = check_root(root_rank, group)
     pickles = _gather("broadcast_object", [obj] if group.job_rank == root else [], root, name, process_set)
-    received: T = _load(pickles[group.ranks.index(root)])
-    return obj if group.job_rank == root else received
+    return obj if group.job_rank == root else pickle.loads(pickles[group.ranks.index(root)])
 
 
 def allgather_object(
     obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
     """Every rank's object, in rank order."""
-    return [_load(each) for each in _gather("allgather_object", [obj], None, name, process_set)]
+    return list(map(pickle.loads, _gather("allgather_object", [obj], None, name, process_set)))
 
 
 def _gather(
     collective: str, own: list[Any], root: int | None, name: str | None, process_set: ProcessSet
-) -> list[Any]:
+) -> list[memoryview]:
     coordinator = process_set.coordinator()
     try:
         pickled = cloudpickle.dumps(own[0]) if own else b""
     except Exception as error:
         rank = coordinator.group.job_rank
         problem = f"{collective}: rank {rank} cannot pickle its object: {error}. Pass plain data instead."
-        pickled = pickle.dumps(_Unpicklable(problem))
+        pickled = _UNPICKLABLE + problem.encode(errors="replace")
     request = Allgather(ARRAYS, coordinator.group, [np.frombuffer(pickled, np.uint8)])
-    request.signature = Signature(collective, request.signature.tensors, root=root)
+    request.signature = signature_of(collective, request.signature.tensors, root=root)
     coordinator.run(request, name)
-    return np.split(request.result[0], np.cumsum(request.rows[0])[:-1])
-
-
-def _load(pickled: Any) -> Any:
-    obj = pickle.loads(pickled)
-    if isinstance(obj, _Unpicklable):
-        raise RingreduceError(str(obj))
-    return obj
+    everyones, ends = request.result[0].data, accumulate(request.rows[0], initial=0)
+    pickles = [everyones[start:end] for start, end in pairwise(ends)]
+    for each in pickles:
+        if each[:1] == _UNPICKLABLE:
+            raise RingreduceError(str(each[1:], "utf-8"))
+    return pickles

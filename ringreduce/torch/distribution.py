@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ from ringreduce.torch.hooks import Hooks
 from ringreduce.torch.mpi_ops import allreduce, grouped_allreduce
 from ringreduce.torch.reducer import Reducer
 from ringreduce.torch.sharding.gathering import Gather
+from ringreduce.torch.sharding.layout import Layout
 from ringreduce.torch.sharding.shards import Shards
 from ringreduce.torch.sharding.step import Step
 
@@ -113,7 +113,13 @@ class Distribution:
             self._in_common_order(),
             hooks.reducer.coordinator,
         )
-        prepare = partial(self.shards.prepare, optimizer, parameters, coordinator, self.label)
+
+        def prepare() -> Layout | None:
+            assert self.shards is not None
+            layout = self.shards.prepare(optimizer, parameters, coordinator, self.label)
+            self._check_replicas(coordinator)  # After the step they are alike, right or wrong.
+            return layout
+
         return Step(optimizer, parameters, coordinator, prepare).run(original_step)
 
     def consolidate(self, wanted: bool) -> None:
@@ -133,11 +139,18 @@ class Distribution:
         if self._before_adasum is not None:
             self._combine_updates(self._before_adasum)
             self._before_adasum = None
+        if not self.shards:
+            self._check_replicas(self.hooks.reducer.coordinator)
+
+    def _check_replicas(self, coordinator: Coordinator) -> None:
+        """Once a step."""
         self._steps += 1
         self._steps_since_join += 1
         if replicas.is_due(self._steps_since_join):
-            own = fingerprints.of_optimizer(self.optimizer(), self._in_common_order(), self.policy.names)
-            replicas.check(list(own), self._steps, self.hooks.reducer.coordinator)
+            parameters, names = self._in_common_order(), self.policy.names
+            own = list(fingerprints.of_optimizer(self.optimizer(), parameters, names))
+            own += fingerprints.of_gradients(parameters, names) if self.shards else ()
+            replicas.check(own, self._steps, coordinator)
 
     def catch_up(self, reducer: Reducer, last_rank: int) -> None:
         """Collective, after join(): take over what the last rank did meanwhile."""

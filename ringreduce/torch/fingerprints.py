@@ -29,11 +29,17 @@ def of_optimizer(
                     yield replicas.hyper_parameter(f"{key!r} of parameter group {index}", float(value))
     for place, parameter in enumerate(parameters):
         if parameter.is_floating_point() or parameter.is_complex():
-            yield from _of_parameter(f"parameter {names.get(id(parameter), place)!r}", parameter.detach())
+            yield from _of_tensor(f"parameter {names.get(id(parameter), place)!r}", parameter.detach())
 
 
-def _of_parameter(subject: str, parameter: torch.Tensor) -> Iterator[Fingerprint]:
-    flat = (torch.view_as_real(parameter) if parameter.is_complex() else parameter).reshape(-1)
+def of_gradients(parameters: Sequence[torch.Tensor], names: Mapping[int, str]) -> Iterator[Fingerprint]:
+    for place, parameter in enumerate(parameters):
+        if (grad := parameter.grad) is not None and not grad.is_sparse:
+            yield from _of_tensor(f"the gradient of {names.get(id(parameter), place)!r}", grad.detach())
+
+
+def _of_tensor(subject: str, tensor: torch.Tensor) -> Iterator[Fingerprint]:
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     tolerance = replicas.tolerance(torch.finfo(flat.dtype).eps)
     yield Fingerprint(subject, flat[:: len(flat) // replicas.SAMPLES + 1].tolist(), tolerance, _CURE)
     if len(flat) >= replicas.SAMPLES:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +17,12 @@ from ringreduce.coordinator.request import look_past
 from ringreduce.dtypes import DTYPES
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
+
+# Touching new memory a small page at a time takes longer than the transfer. NumPy asks for huge pages too.
+_LARGE_BYTES = 4 << 20
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 look_past(os.path.dirname(torch.__file__))
 
@@ -42,7 +50,10 @@ class Tensors:
 
     def allocate(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> tuple[torch.Tensor, int]:
         tensor = torch.empty_like(like) if shape is None else like.new_empty(shape)
-        return tensor, tensor.data_ptr()
+        address = tensor.data_ptr()
+        if tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu:
+            _madvise(address & -mmap.PAGESIZE, tensor.nbytes, mmap.MADV_HUGEPAGE)
+        return tensor, address
 
     def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
         with torch.inference_mode():  # The one mode in which every kind of tensor may be written.

@@ -284,6 +284,16 @@ def test_an_elastic_commit_holds_the_whole_state():
     assert_alike(model.state_dict(), expected, 0)
 
 
+def test_a_local_term_in_a_gradient_is_noticed_although_the_weights_stay_alike():
+    model, optimizer = start(True)
+    train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    error_of(model, 2)(hvd.rank()).backward()
+    model[0].bias.grad += hvd.rank()
+    with pytest.raises(MismatchError, match="step 3: the ranks' copies of the gradient of 1 differ"):
+        optimizer.step()
+
+
 class Signs(optim.SGD):
     @torch.no_grad()
     def step(self, closure=None):
