@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.gpu import killed
 from tests.gpu.more_routes import CHECKS
 from tests.support.launch import run_checks, run_script
 
@@ -155,3 +156,7 @@ def test_a_rank_ends_before_it_can_use_an_unfinished_result(double):
     job = run(double, STUCK_PEER + "    print('used', hvd.synchronize(handle).get(), flush=True)")
     assert job.returncode != 0
     assert "This rank ends now" in job.stdout and "used [" not in job.stdout
+
+
+def test_killing_a_rank_ends_the_job(double):
+    killed.check_that_the_job_ends(double)

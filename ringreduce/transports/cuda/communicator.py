@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 START_SECONDS = 120.0
 _END_SECONDS = 5.0
+_POLL_SECONDS = 0.001
 
 
 def allow_shared_gpu(job_rank: int, one_host: bool) -> None:
@@ -43,7 +45,10 @@ def start(gpu: Gpu, unique_id: bytes, rank: int, size: int, seconds: float) -> A
 def end(gpu: Gpu, communicator: Any) -> None:
     """Peers need what this rank has queued, and abort() would also drop what is still being sent."""
     with contextlib.suppress(RuntimeError), gpu.current():  # After a failure there is nothing to finish.
-        gpu.wait(gpu.mark(gpu.stream))
+        finished = gpu.mark(gpu.stream)
+        while not finished.event.done:  # Nothing releases a stream that waits for a lost peer's event.
+            gpu.watch.check()
+            time.sleep(_POLL_SECONDS)
     if gpu.watch.release(communicator):
         with contextlib.suppress(RuntimeError, futures.TimeoutError):
             _within(_END_SECONDS, gpu, communicator.destroy)

@@ -1,0 +1,1 @@
+"""ringreduce beside DDP on a GPU. One card is enough. Run `python -m benchmarks.gpu --help`."""
