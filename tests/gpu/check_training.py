@@ -58,6 +58,27 @@ def test_16_bit_compression_only_rounds(device, name):
     assert distance(change(compressed, 1), exact) < 2**-7
 
 
+def test_powersgd_is_exact_for_gradients_of_low_rank(device):
+    torch.manual_seed(0)
+    layer, batches = nn.Linear(96, 128, device=device), torch.randn(STEPS, hvd.size(), 96).to(device)
+    compression = hvd.Compression.powersgd(rank=2 * hvd.size(), start_step=0)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 0.01), compression=compression)
+    for samples in batches:  # One for each rank.
+        (expected,) = torch.autograd.grad(layer(samples).square().mean(), layer.weight)
+        optimizer.zero_grad()
+        layer(samples[hvd.rank()]).square().mean().backward()
+        assert distance(layer.weight.grad, expected) < 1e-2
+        optimizer.step()
+
+
+def test_powersgd_trains_under_autocast(device):
+    trainer = Trainer(
+        "ResNet-50", "ringreduce", device, compression=hvd.Compression.powersgd(1, start_step=0)
+    )
+    compressed, exact = change(trainer, 1), change(Trainer("ResNet-50", "ringreduce", device), 1)
+    assert 0.01 < distance(compressed, exact) < 1  # It is a projection of the gradient.
+
+
 class Mixed(nn.Module):
     """CPU and device parameters, in four dtypes."""
 
