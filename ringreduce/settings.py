@@ -84,6 +84,7 @@ class Declaration:
     kind: Kind
     help: str
     flag: str | None = None
+    other_flags: tuple[str, ...] = ()  # Horovod's, where its name does not fit.
     flag_kind: Kind | None = None  # Where the flag's unit is not the variable's.
     switches: Mapping[str, object] = field(default_factory=dict)  # Flags without a value, and what they set.
     aliases: Mapping[str, Kind] = field(default_factory=dict)  # Other variables that set it, without prefix.
@@ -139,6 +140,35 @@ class Settings:
     )
     bucket_bytes: int = _setting(
         0, SIZE, "One bucket of an optimizer's gradients; 0 is automatic", flag="--bucket-bytes", agreed=True
+    )
+    autotune: bool = _setting(
+        False,
+        BOOLEAN,
+        "Measure the transport and the three sizes on this job, unless they are set",
+        switches={"--autotune": True, "--no-autotune": False},
+        agreed=True,
+    )
+    autotune_log: str = _setting(
+        "", TEXT, "The CSV file that each measurement is added to", flag="--autotune-log-file"
+    )
+    autotune_warmup_samples: int = _setting(
+        3,
+        integer(0),
+        "Samples that do not count, at the start",
+        flag="--autotune-warmup-samples",
+        agreed=True,
+    )
+    autotune_steps_per_sample: int = _setting(
+        10, integer(1), "Transfers or steps in one sample", flag="--autotune-steps-per-sample", agreed=True
+    )
+    autotune_samples: int = _setting(
+        20,
+        integer(1),
+        "Samples for each setting, shared among its candidates, which get at least 4 each",
+        flag="--autotune-samples",
+        other_flags=("--autotune-bayes-opt-max-samples",),
+        aliases={"AUTOTUNE_BAYES_OPT_MAX_SAMPLES": integer(1)},
+        agreed=True,
     )
     stall_check_disable: bool = _setting(
         False,
@@ -217,6 +247,14 @@ def variable(name: str) -> str:
     return PREFIXES[0] + name.upper()
 
 
+def spell(value: object) -> str:
+    """A name or a size, as a user would give it."""
+    for unit, size in (("GiB", 1 << 30), ("MiB", MIB), ("KiB", 1 << 10)):
+        if isinstance(value, int) and value and value % size == 0:
+            return f"{value // size}{unit}"
+    return str(value)
+
+
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
     """Read the settings from the environment, where an empty variable counts as unset."""
     values = {}
@@ -234,10 +272,10 @@ def table() -> str:
     """The settings in Markdown, for docs/launching.md."""
     rows = ["| Variable | Flags | Default | Values | Meaning |", "|---|---|---|---|---|"]
     for name, about in DECLARATIONS.items():
-        flags = " ".join(f"`{flag}`" for flag in (about.flag, *about.switches) if flag)
+        flags = " ".join(f"`{flag}`" for flag in (about.flag, *about.other_flags, *about.switches) if flag)
         default = getattr(Settings, name)
         if about.kind is SIZE and default:
-            default = f"{default // MIB}MiB"
+            default = spell(default)
         meaning = about.help + (". Equal on all ranks" if about.agreed else "")
         rows.append(f"| `{variable(name)}` | {flags} | {default} | {about.kind.allowed} | {meaning} |")
     return "\n".join(rows)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ringreduce.coordinator import mismatch, observer
+from ringreduce.coordinator.autotune.journal import Journal
+from ringreduce.coordinator.autotune.transfers import TransferTuner
 from ringreduce.coordinator.fusion import fuse
 from ringreduce.coordinator.lines import Lines, unmark
 from ringreduce.coordinator.negotiation import Match, Negotiation
@@ -34,6 +36,11 @@ class Rounds:
         self._join: Join | None = None
         self._number = 0
         self._under_way: tuple[Vote, bytes, Iterator[bytes | None]] | None = None
+        self.journal: Journal | None = None  # With --autotune.
+        self._tuner: TransferTuner | None = None
+        if settings.autotune and group.connected and group.size > 1:  # A pair for send() connects later.
+            self.journal = Journal(group, settings)
+            self._tuner = TransferTuner(group, self.journal)
 
     @property
     def under_way(self) -> bool:
@@ -89,10 +96,12 @@ class Rounds:
         for batch in [agreed] if len(agreed) == 1 else fuse(agreed, self._fusion_threshold):
             if (timeline := observer.current) is not None:
                 timeline.transfer_began(batch, self._group)
-            if batch[0].flight is None:
+            if batch[0].flight is not None:
+                self._launch(batch)
+            elif self._tuner is None or self._tuner.finished:
                 batch[0].run(batch, self._group)
             else:
-                self._launch(batch)
+                self._tuner.run(batch)
             self._finish(batch)
 
     def _launch(self, batch: list[Request]) -> None:

@@ -16,7 +16,6 @@ from ringreduce.version import __version__
 
 _MPI_ONLY = "ringreduce always starts its ranks through MPI"
 _AUTOMATIC = "ringreduce decides this by itself"
-_NO_AUTOTUNE = "there is no autotuner"
 
 # horovodrun's flags that change nothing here: spellings -> (number of values, why, Horovod's variable).
 NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
@@ -30,12 +29,11 @@ NO_EFFECT: dict[str, tuple[int, str, str | None]] = {
     "--mpi-threads-disable --no-mpi-threads-disable": (0, "MPI's threads are needed", "MPI_THREADS_DISABLE"),
     "--num-nccl-streams": (1, _AUTOMATIC, "NUM_NCCL_STREAMS"),
     "--thread-affinity": (1, "the background thread is not pinned", "THREAD_AFFINITY"),
-    "--autotune --no-autotune": (0, _NO_AUTOTUNE, "AUTOTUNE"),
-    "--autotune-log-file": (1, _NO_AUTOTUNE, "AUTOTUNE_LOG"),
-    "--autotune-warmup-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_WARMUP_SAMPLES"),
-    "--autotune-steps-per-sample": (1, _NO_AUTOTUNE, "AUTOTUNE_STEPS_PER_SAMPLE"),
-    "--autotune-bayes-opt-max-samples": (1, _NO_AUTOTUNE, "AUTOTUNE_BAYES_OPT_MAX_SAMPLES"),
-    "--autotune-gaussian-process-noise": (1, _NO_AUTOTUNE, "AUTOTUNE_GAUSSIAN_PROCESS_NOISE"),
+    "--autotune-gaussian-process-noise": (
+        1,
+        "the autotuner measures the noise",
+        "AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+    ),
 }
 
 # The same for Horovod's variables that have no flag.
@@ -153,6 +151,7 @@ def build() -> argparse.ArgumentParser:
         if about.flag:
             kind = about.flag_kind or about.kind
             add(
+                *about.other_flags,
                 about.flag,
                 dest=name,
                 metavar="X",
@@ -197,8 +196,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             from_file.interfaces = []
         _read_mpi_arguments(options)
         exported = {entry.partition("=")[0] for entry in options.exports}
-        for name in settings.DECLARATIONS:
-            if any(prefix + name.upper() in exported for prefix in settings.PREFIXES):
+        for name, about in settings.DECLARATIONS.items():
+            spellings = name.upper(), *about.aliases
+            if any(prefix + each in exported for prefix in settings.PREFIXES for each in spellings):
                 setattr(from_file, name, None)
         options = parser.parse_args(own, from_file)
     _read_mpi_arguments(options)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ringreduce.errors import RingreduceError
-from ringreduce.torch import internals
+from ringreduce.torch import autotune, internals
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy
 from ringreduce.torch.internals import current_backward
@@ -38,6 +38,7 @@ class Hooks:
         self._put_aside: list[Gradient] = []
         self._deferred: Bucket | None = None
         self._unconcluded: Call | None = None  # The roll call of a pass that raised.
+        autotune.start(reducer)
 
     def watch(self, policy: Policy, parameters: list[torch.Tensor], dormant: bool) -> None:
         """Make these the policy's parameters. Unless it is dormant, every rank must do so."""

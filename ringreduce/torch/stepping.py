@@ -11,6 +11,7 @@ from ringreduce._native import Buffer
 from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.torch import roll_call
+from ringreduce.torch.autotune import tuners
 from ringreduce.torch.gradient import Policy, in_doubt
 from ringreduce.torch.reducer import DENSE, Reducer, layout_of
 from ringreduce.torch.roll_call import Answer
@@ -50,6 +51,8 @@ def synchronize(
         reducer.drops, policy.stake, policy.stepped_after = 0, 0, reducer.rounds
         if roll.most.late:
             copy_gradients(reducer, policy, donating=roll.least.donor == own.donor)
+        if tuners and reducer in tuners and roll.everyone_answered:
+            tuners[reducer].stepped(policy)
 
 
 def after_step(reducer: Reducer, policy: Policy) -> None:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ringreduce.errors import RingreduceError
 from ringreduce.settings import Settings
+from ringreduce.transports import defaults
 from ringreduce.transports.consensus import Consensus, Dissemination
 from ringreduce.transports.cuda.route import Route
+from ringreduce.transports.defaults import Choice
 from ringreduce.transports.hierarchical import Hierarchical
 from ringreduce.transports.host_memory import HOST
 from ringreduce.transports.pipeline import Pipeline
@@ -29,6 +33,28 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+Gather = Callable[[str], list[str]]
+
+
+class Way(NamedTuple):
+    """How CPU tensors travel under some settings."""
+
+    settings: Settings
+    choice: Choice
+    transport: Transport
+    local: SharedMemory
+    topology: Topology
+
+    @classmethod
+    def alone(cls) -> Way:
+        local = SharedMemory.alone()
+        return cls(Settings(), Choice("shared_memory", 0, 0), local, local, Topology([0], 0))
+
+
+class _NoSharedMemory(Exception):
+    """Every rank raises it."""
+
+
 class Group:
     def __init__(self, ranks: Sequence[int], job_rank: int) -> None:
         self.ranks = ranks  # In the job. Everywhere else in the transports, a rank is an index into this.
@@ -36,37 +62,41 @@ class Group:
         self.rank = ranks.index(job_rank)
         self.job_rank = job_rank
         self.connected = False
+        self.on_leaving: list[Callable[[], None]] = []
+        self._segments: weakref.WeakSet[SharedMemory] = weakref.WeakSet()  # A peer may wait in any of them.
 
     def connect(self, comm: Intracomm | None, places: Sequence[Place], settings: Settings) -> None:
         """Collective. Takes over `comm`, which a group of one does without."""
-        self._choose_transports(comm, places, settings)
-        self._comm, self.connected = comm, True
+        self._places = places
         self._cores = len(frozenset().union(*(place.cores for place in places)))
-
-    def _choose_transports(self, comm: Intracomm | None, places: Sequence[Place], settings: Settings) -> None:
         self.gpu = Route(self, comm, places, settings)
-        self.cpu: Transport
         if comm is None or self.size == 1:
-            self.cpu = local = SharedMemory.alone()
-            self.consensus = Consensus(local, None, several_hosts=False)
-            return
-
-        local, topology = self._share_memory(comm, places, settings)
-        several_hosts = len(topology.hosts) > 1
-        wire = Wire(comm)
-        leads = several_hosts and local.rank == 0
-        between_hosts = Dissemination(wire, topology.lane(0), topology.host) if leads else None
-        self.consensus = Consensus(local, between_hosts, several_hosts)
-        if not several_hosts:
-            self.cpu = local
-        elif len(topology.hosts) == self.size and settings.transport != "hierarchical":
-            self.cpu = Ring(
-                Pipeline(wire, settings.segment_bytes), range(self.size), self.rank, [1] * self.size
-            )
+            self.adopt(Way.alone())
         else:
-            self.cpu = Hierarchical(local, Pipeline(wire, settings.segment_bytes), topology)
-        self.consensus.rehearse()
-        log.info("CPU tensors use %s among %d ranks", type(self.cpu).__name__, self.size)
+            self._wire = Wire(comm)
+            self.adopt(self._first_way(comm, settings))
+        self._comm, self.connected = comm, True
+
+    def prepare(self, settings: Settings) -> Way | None:
+        """Collective, between transfers: a second way beside the one in use. None if memory is lacking."""
+        try:
+            return self._build(settings, self._allgather_text)
+        except _NoSharedMemory as problem:
+            if self.rank == 0:
+                log.warning("%s. That candidate is not tried.", problem)
+            return None
+
+    def adopt(self, way: Way) -> None:
+        """Collective, between transfers. Votes go the new way too, so that nothing holds on to the old."""
+        self.way = way
+        self.cpu: Transport = way.transport
+        topology, several_hosts = way.topology, len(way.topology.hosts) > 1
+        leads = several_hosts and way.local.rank == 0
+        between_hosts = Dissemination(self._wire, topology.lane(0), topology.host) if leads else None
+        self.consensus = Consensus(way.local, between_hosts, several_hosts)
+        if several_hosts or way.local.size > 1:
+            self.consensus.rehearse()
+            log.info("CPU tensors use %s among %d ranks", type(self.cpu).__name__, self.size)
 
     def transport(self, device: str) -> Transport:
         """A CUDA tensor's is there only inside `gpu.launching`."""
@@ -77,7 +107,7 @@ class Group:
 
     def gains_from_overlap(self, threads_per_rank: int) -> bool:
         """Shared memory is all work for the processor, which only an idle core can do on the side."""
-        return not isinstance(self.cpu, SharedMemory) or self._cores > self.size * threads_per_rank
+        return self.way.choice.transport != "shared_memory" or self._cores > self.size * threads_per_rank
 
     def allgather_counts(self, counts: Sequence[int]) -> NDArray[np.int64]:
         """One row for each rank."""
@@ -96,45 +126,66 @@ class Group:
             return
         if self._comm and Wire.usable():
             self.consensus.leave(culprit)
+            for segment in self._segments:
+                segment.leave(culprit)
             self._comm.Free()
         self.gpu.close()
+        while self.on_leaving:
+            self.on_leaving.pop(0)()
 
     def release(self) -> None:
         """After leave(). Frees the transports' memory now: optimizers and handles may keep the group."""
-        self.cpu = alone = SharedMemory.alone()
-        self.consensus = Consensus(alone, None, several_hosts=False)
+        self.adopt(Way.alone())
 
-    def _share_memory(
-        self, comm: Intracomm, places: Sequence[Place], settings: Settings
-    ) -> tuple[SharedMemory, Topology]:
-        apart = SharedMemory.alone(), Topology(range(self.size), self.rank)
-        if settings.transport == "ring":
-            return apart
-        topology = Topology((place.container for place in places), self.rank)
-        if settings.transport == "shared_memory" and len(topology.hosts) > 1:
-            names = ", ".join(places[leader].hostname for leader in topology.lane(0))
+    def _first_way(self, comm: Intracomm, settings: Settings) -> Way:
+        try:
+            return self._build(settings, comm.allgather)
+        except _NoSharedMemory as problem:
+            if settings.transport != "auto":
+                raise RingreduceError(f"{problem}. Set RINGREDUCE_TRANSPORT=ring to do without.") from None
+            if self.rank == 0:
+                log.warning("%s. All ranks use the ring instead, which is slower inside a host.", problem)
+        return self._build(replace(settings, transport="ring"), comm.allgather)
+
+    def _build(self, settings: Settings, gather: Gather) -> Way:
+        choice = defaults.choose(self._places, settings)
+        if choice.transport == "ring":
+            pipeline = Pipeline(self._wire, choice.segment_bytes)
+            ring = Ring(pipeline, range(self.size), self.rank, [1] * self.size)
+            return Way(settings, choice, ring, SharedMemory.alone(), Topology(range(self.size), self.rank))
+        topology = Topology((place.container for place in self._places), self.rank)
+        if choice.transport == "shared_memory" and len(topology.hosts) > 1:
+            names = ", ".join(self._places[leader].hostname for leader in topology.lane(0))
             raise RingreduceError(
                 f"RINGREDUCE_TRANSPORT=shared_memory needs all ranks on one host, but they are on {names}. "
                 "Leave it unset to use shared memory inside each host and the ring between them."
             )
+        if self.connected and choice.slot_bytes == self.way.choice.slot_bytes:
+            local = self.way.local
+        else:
+            local = self._share_memory(topology, choice.slot_bytes, gather)
+        if choice.transport == "shared_memory":
+            return Way(settings, choice, local, local, topology)
+        both = Hierarchical(local, Pipeline(self._wire, choice.segment_bytes), topology)
+        return Way(settings, choice, both, local, topology)
 
-        path = problem = None
-        with closing(Segment(len(topology.local_ranks), settings.slot_bytes)) as segment:
+    def _share_memory(self, topology: Topology, slot_bytes: int, gather: Gather) -> SharedMemory:
+        path, problem, local = "", "", None
+        with closing(Segment(len(topology.local_ranks), slot_bytes)) as segment:
             try:
-                path = segment.create() if topology.local_rank == 0 else None
+                path = segment.create() if topology.local_rank == 0 else ""
             except OSError as error:
-                problem = error
-            path = comm.allgather(path)[topology.local_ranks[0]]
+                problem = str(error)
+            path = gather(path)[topology.local_ranks[0]]
             try:
-                local = segment.attach(path, topology.local_rank) if path else None
+                if path:
+                    self._segments.add(local := segment.attach(path, topology.local_rank))
             except OSError as error:
-                problem = error
-            reports = comm.allgather(problem and f"rank {self.job_rank} cannot use shared memory: {problem}")
-        report = next(filter(None, reports), None)
-        if report is None and local is not None:
-            return local, topology
-        if settings.transport != "auto":
-            raise RingreduceError(f"{report}. Set RINGREDUCE_TRANSPORT=ring to do without.")
-        if self.rank == 0:
-            log.warning("%s. All ranks use the ring instead, which is slower inside a host.", report)
-        return apart
+                problem = str(error)
+            reports = gather(problem and f"rank {self.job_rank} cannot use shared memory: {problem}")
+        if any(reports) or local is None:
+            raise _NoSharedMemory(next(filter(None, reports)))
+        return local
+
+    def _allgather_text(self, text: str) -> list[str]:
+        return [each.decode() for each in self.allgather_bytes(text.encode(errors="replace"))]

@@ -5,15 +5,12 @@ from __future__ import annotations
 import mmap
 import os
 
+from ringreduce import memfd
 from ringreduce._native import Buffer, SharedGroup, address_of
 from ringreduce.transports.host_memory import HOST
 from ringreduce.transports.protocol import EMPTY
 
 _CACHE_LINE = 64
-# A slot that is written, and the peer's that is read, stay in a core's L2 cache. Smaller slots
-# spend more of their time at the barrier.
-_SLOT_BYTES = 256 << 10
-_LEAST_SHARE = 16 << 10  # Of a slot, for each rank.
 
 
 class Segment:
@@ -23,7 +20,6 @@ class Segment:
     """
 
     def __init__(self, ranks: int, slot_bytes: int) -> None:
-        slot_bytes = slot_bytes or max(_SLOT_BYTES, ranks * _LEAST_SHARE)
         self.ranks = ranks
         self.slot_bytes = max(slot_bytes // _CACHE_LINE, ranks) * _CACHE_LINE
         self.size = SharedGroup.bytes_needed(ranks, self.slot_bytes)
@@ -31,7 +27,7 @@ class Segment:
 
     def create(self) -> str:
         """Return the path through which the ranks attach."""
-        self._descriptor = os.memfd_create("ringreduce")
+        self._descriptor = memfd.create("ringreduce")
         os.fchmod(self._descriptor, 0o600)
         os.posix_fallocate(self._descriptor, 0, self.size)  # An error now, not SIGBUS later.
         return f"/proc/{os.getpid()}/fd/{self._descriptor}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from collections.abc import Hashable, Iterable
@@ -16,12 +17,14 @@ class Place(NamedTuple):
     machine: str  # Host names can repeat.
     processes: int  # Ranks in separate containers cannot see each other's memory.
     cores: frozenset[int]
+    cache_bytes: int  # A core's L2 cache, or 0 where the kernel does not say.
 
     @classmethod
     def here(cls, host_id: str) -> Place:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         namespace = os.stat("/proc/self/ns/pid").st_ino
-        return cls(socket.gethostname(), boot_id + host_id, namespace, frozenset(os.sched_getaffinity(0)))
+        cores = frozenset(os.sched_getaffinity(0))
+        return cls(socket.gethostname(), boot_id + host_id, namespace, cores, _cache_bytes(min(cores)))
 
     @property
     def host(self) -> Hashable:
@@ -30,6 +33,14 @@ class Place(NamedTuple):
     @property
     def container(self) -> Hashable:
         return self.host, self.processes
+
+
+def _cache_bytes(core: int) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
+            if int((cache / "level").read_text()) == 2:
+                return int((cache / "size").read_text().strip().removesuffix("K")) << 10
+    return 0
 
 
 class Topology:

@@ -123,6 +123,7 @@ def test_a_horovod_config_file_is_read_and_the_command_line_wins(tmp_path, encod
         stall_check_time_seconds=120,
         timeline="trace.json",
         timeline_mark_cycles=True,
+        autotune_log="tuning.csv",
     )
     assert {"--gloo", "--cycle-time-ms"} <= options.notes.keys()
 

@@ -1,0 +1,1 @@
+"""--autotune: tries a few values of each setting on the job itself."""
