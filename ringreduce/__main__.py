@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ringreduce import settings
+from ringreduce.diagnostics.bench import options as bench_options
 from ringreduce.errors import RingreduceError
 from ringreduce.version import __version__
 
@@ -20,6 +21,13 @@ def _doctor(options: argparse.Namespace) -> int:
     return Examination(
         options.json, options.output, settings.SECONDS.parse("--timeout", options.timeout)
     ).run()
+
+
+def _bench(options: argparse.Namespace) -> int:
+    wanted = bench_options.read(options)
+    from ringreduce.diagnostics.bench import command
+
+    return command.run(wanted, options.arguments)
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -40,6 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--timeout", default="30", metavar="SECONDS", help="for each check (default: 30)")
     doctor.set_defaults(run=_doctor)
 
+    about = "Time and check the collectives on this host, or under ringrun on a job's hosts."
+    bench = commands.add_parser("bench", help=about, description=about, allow_abbrev=False)
+    bench_options.declare(bench)
+    bench.set_defaults(run=_bench)
+
     about = "Say where a timeline's time went, and write a page with plots."
     report = commands.add_parser("report", help=about, description=about)
     report.add_argument("trace", type=Path, metavar="TRACE", help="a file from --timeline-filename")
@@ -49,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser().parse_args(arguments, argparse.Namespace(arguments=arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
     try:
