@@ -19,7 +19,7 @@ COMPRESSIONS = {
     "none": hvd.Compression.none,
     "fp16": hvd.Compression.fp16,
     "bf16": hvd.Compression.bf16,
-    "powersgd": hvd.Compression.powersgd(rank=2),
+    "powersgd": hvd.Compression.powersgd(rank=4),
 }
 
 parser = argparse.ArgumentParser()

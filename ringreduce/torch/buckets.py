@@ -33,7 +33,7 @@ class Bucket:
         self.arrived: set[Gradient] = set()
         self.launched = False
         self._exchange: Exchange | None = None
-        self._compressed: list[tuple[torch.Tensor, Any, Any]] = []
+        self._compressed: list[tuple[Any, ...]] = []  # A tensor, and what compress() made of it.
         self._name = f"gradients from number {gradients[0].number}"
         self._orders = {each: order for each in gradients if (order := _memory_order(each.parameter()))}
         self._purpose = self._describe(gradients)

@@ -16,8 +16,8 @@ RANK_2 = hvd.Compression.powersgd(rank=2, start_step=0)
 
 
 @pytest.fixture(autouse=True)
-def two_routes(route):
-    if route not in ("default", "hierarchical"):
+def one_route(route):
+    if route != "default":
         pytest.skip("PowerSGD only makes allreduces, which are checked on every route")
 
 
