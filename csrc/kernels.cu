@@ -19,6 +19,7 @@ enum Operation : Word { kSum, kMin, kMax, kProduct };
 struct Job {
   Word targets[kMostPieces], sources[kMostPieces], bytes[kMostPieces], first_tiles[kMostPieces];
   Word offsets[kMostListedTerms];
+  unsigned* peak;  // Where there is float16 on the wire: the bits of the largest finite magnitude.
   Word piece_count, terms, stride;
   Operation operation;
   double weight, divisor, scale;
@@ -55,6 +56,10 @@ INLINE unsigned short to_half(float value) {
   unsigned short half;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
   return half;
+}
+INLINE unsigned largest_in_warp(unsigned value) {
+  for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
 }
 #endif
 
@@ -296,32 +301,56 @@ COMBINE(float64, Float<Plain<double>>)
 COMBINE(complex64, Complex<float>)
 COMBINE(complex128, Complex<double>)
 
-template <class To, class From>
+extern "C" __global__ void find_peak(const Job job) {
+  Tile tile = own_tile(job);
+  unsigned peak = 0;
+#pragma unroll 8
+  for (unsigned i = threadIdx.x; i < tile.bytes / 4; i += blockDim.x) {
+    unsigned magnitude = ((const unsigned*)tile.source)[i] & 0x7fffffff;
+    if (peak < magnitude && magnitude < 0x7f800000) peak = magnitude;
+  }
+  peak = largest_in_warp(peak);
+  if (peak > *(volatile unsigned*)job.peak) atomicMax(job.peak, peak);
+}
+
+// The power of two that takes the peak to just below 2^16, or with a `direction` of -1, back again.
+INLINE float shift_for_float16(const Job& job, int direction) {
+  int exponent = 142 - int(*job.peak >> 23);
+  return __uint_as_float(unsigned(127 + direction * (exponent < 126 ? exponent : 126)) << 23);
+}
+
+template <class To, class From, int kDirection>
 struct Scaling {
   const Job& job;
-  INLINE typename To::Stored operator()(typename From::Stored value) const {
-    return Float<To, From>::reduce(OneTerm<typename From::Stored>{value}, job);
+  float shift;
+  INLINE typename To::Stored operator()(typename From::Stored stored) const {
+    using Wide = typename From::Wide;
+    Wide value = kDirection ? times(From::load(stored), Wide(shift)) : From::load(stored);
+    return Float<To, Plain<Wide>>::reduce(OneTerm<Wide>{value}, job);
   }
 };
 
 // One term of floats, as fast as a copy. Where one side's elements are half as wide, the job has twice its
 // addresses, so that a piece has one size on both sides.
-template <class To, class From>
+template <class To, class From, int kDirection = 0>
 INLINE void scale(const Job& job) {
   using Target = typename To::Stored;
   using Source = typename From::Stored;
   constexpr Word kWider = sizeof(Target) > sizeof(Source) ? sizeof(Target) : sizeof(Source);
   Tile tile = own_tile(job);
   Word target = tile.target / (kWider / sizeof(Target)), source = tile.source / (kWider / sizeof(Source));
-  map((Target*)target, (const Source*)source, tile.bytes / kWider, Scaling<To, From>{job});
+  Scaling<To, From, kDirection> scaling{job, kDirection ? shift_for_float16(job, kDirection) : 1};
+  map((Target*)target, (const Source*)source, tile.bytes / kWider, scaling);
 }
 
-#define SCALE(name, To, From) \
-  extern "C" __global__ void name(const Job job) { scale<To, From>(job); }
+#define SCALE(name, ...) \
+  extern "C" __global__ void name(const Job job) { scale<__VA_ARGS__>(job); }
 
 SCALE(scale_float16, Half, Half)
 SCALE(scale_bfloat16, BrainFloat, BrainFloat)
 SCALE(scale_float32, Plain<float>, Plain<float>)
 SCALE(scale_float64, Plain<double>, Plain<double>)
-SCALE(narrow, BrainFloat, Plain<float>)
-SCALE(widen, Plain<float>, BrainFloat)
+SCALE(to_bfloat16, BrainFloat, Plain<float>)
+SCALE(from_bfloat16, Plain<float>, BrainFloat)
+SCALE(to_float16, Half, Plain<float>, 1)
+SCALE(from_float16, Plain<float>, Half, -1)

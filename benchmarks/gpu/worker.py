@@ -83,12 +83,12 @@ def packing(device: torch.device) -> Medians:
     with gpu.on_our_stream():
         arrays = [cupy.empty(count, "float32") for count in (sum(counts), sum(counts), *counts)]
         flat, packed, *each = map(memory.buffer, arrays)
-        gradients = Buffer.join(each)
+        gradients, half = Buffer.join(each), packed.slice(0, packed.size // 2)
         works = {
             "flat copy": lambda: memory.copy(packed, flat),
             "pack": lambda: memory.copy(packed, gradients),
             "pack and scale": lambda: memory.scale(packed, gradients, quarter),
-            "pack, scale and cast": lambda: memory.narrow(packed.slice(0, packed.size // 2), gradients, 0.25),
+            "pack, scale and cast": lambda: memory.narrow(half, gradients, Element.bfloat16, 0.25),
         }
 
         def milliseconds(work: Callable[[], None]) -> float:

@@ -2,7 +2,6 @@
 
 import os
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -41,9 +40,9 @@ def buffer(tensors):
     )
 
 
-def on_our_stream(lib, tensors, work):
-    """Calls work(gpu) as a launch would, once the tensors are ready."""
-    lib.array(lib.hvd.allreduce(tensors[0]))
+def on_our_stream(lib, work):
+    """Calls work(gpu) as a launch would, once the current stream's work is done."""
+    lib.array(lib.hvd.allreduce(lib.tensor(np.ones(1))))
     gpu = Gpu.own
     with gpu.on_our_stream():
         work(gpu)
@@ -55,41 +54,41 @@ def test_scaling_in_vectors_gives_the_cpus_bits(lib, dtype):
     arrays = [np.random.default_rng(n).standard_normal(n).astype(dtype) for n in LENGTHS[::-1]]
     tensors, packed = list(map(lib.tensor, arrays)), lib.tensor(np.zeros(sum(LENGTHS), dtype))
     how = Reduction(Element[dtype], Operation.sum, 1, 0.375)
-    on_our_stream(lib, [packed], lambda gpu: gpu.memory.scale(buffer([packed]), buffer(tensors), how))
+    on_our_stream(lib, lambda gpu: gpu.memory.scale(buffer([packed]), buffer(tensors), how))
     wide = "float64" if dtype == "float64" else "float32"
     lib.assert_same(packed, (np.concatenate(arrays).astype(wide) * 0.375).astype(dtype))
 
 
-def test_narrowing_and_widening(lib):
-    arrays = [np.random.default_rng(n).standard_normal(n).astype("float32") for n in [16, *LENGTHS]]
-    tensors, packed = list(map(lib.tensor, arrays)), lib.tensor(np.zeros(16 + sum(LENGTHS), "bfloat16"))
+@pytest.mark.parametrize("wire", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**124])
+def test_narrowing_and_widening(lib, wire, scale):
+    arrays = [np.random.default_rng(n).uniform(1, 8, n).astype("float32") for n in [16, *LENGTHS]]
+    arrays[2][[5, 6]] = -np.inf, np.nan
+    tensors = [lib.tensor(array * np.float32(scale)) for array in arrays]
+    packed, peak = lib.tensor(np.zeros(16 + sum(LENGTHS), wire)), lib.tensor(np.full(1, 1e38, "float32"))
+    how, place = Reduction(Element.float32, Operation.sum, 2, 1, Element[wire]), buffer([peak]).runs()[0][0]
 
     def work(gpu):
-        gpu.memory.narrow(buffer([packed]), buffer(tensors), 0.25)
-        gpu.memory.widen(
-            buffer(tensors), buffer([packed]), Reduction(Element.float32, Operation.sum, 2, 1), 4
-        )
+        gpu.memory.find_peak(place, buffer(tensors))
+        gpu.memory.narrow(buffer([packed]), buffer(tensors), how.wire, 0.25, place)
+        gpu.memory.widen(buffer(tensors), buffer([packed]), how, 4, place)
 
-    on_our_stream(lib, [packed], work)
+    on_our_stream(lib, work)
+    assert lib.array(peak)[0] == np.nanmax(np.concatenate(arrays)) * np.float32(scale)
     for tensor, array in zip(tensors, arrays, strict=True):
-        lib.assert_same(tensor, array.astype("bfloat16").astype("float32") / 2)
+        lib.assert_same(tensor, array.astype(wire).astype("float32") * np.float32(scale / 2))
 
 
-@pytest.mark.parametrize("wire", [Element.float16, Element.bfloat16])
-def test_a_narrow_wire_does_not_overflow(lib, wire):
-    size, transport = hvd.size(), lambda: hvd.global_process_set.coordinator().group.gpu.transport
-    terms = np.abs(everyones((size, 101))) + 1
-    terms[:, :, 7] = np.finfo("float32").max
-    tensor, total, part = (lib.tensor(terms[hvd.rank()][:rows]) for rows in (size, size, 1))
-    how = Reduction(Element.float32, Operation.sum, size, 1, wire)
-
-    def work(gpu):
-        transport().allreduce(buffer([tensor]), buffer([total]), how)
-        transport().reducescatter(buffer([tensor]).split(size, 4), buffer([part]), how)
-
-    on_our_stream(lib, [tensor], work)
-    expected, tolerance = terms.astype("float64").mean(0), size * float(ml_dtypes.finfo("bfloat16").eps)
-    np.testing.assert_allclose(lib.array(total), expected, tolerance)
-    np.testing.assert_allclose(lib.array(part)[0], expected[hvd.rank()], tolerance)
-    if type(transport()).__name__ == "Nccl":
-        assert not np.allclose(lib.array(total), expected, 1e-5)
+@pytest.mark.parametrize("name", ["fp16", "bf16"])
+def test_a_narrow_wire_rounds_and_does_not_overflow(lib, route, name):
+    compression, length = getattr(lib.hvd.Compression, name), 9000 if route == "default" else 300
+    terms = np.random.default_rng(0).uniform(0.5, 1, (hvd.size(), length)) * np.finfo("float32").max
+    terms[:, 7] = np.finfo("float32").max
+    average = lib.array(
+        lib.hvd.allreduce(lib.tensor(terms[hvd.rank()].astype("float32")), compression=compression)
+    )
+    np.testing.assert_allclose(
+        average, terms.mean(0), (hvd.size() + 1) * {"fp16": 2**-11, "bf16": 2**-8}[name]
+    )
+    if route == "nccl":
+        assert not np.allclose(average, terms.mean(0), 1e-5)

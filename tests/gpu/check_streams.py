@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ringreduce as hvd
+from ringreduce.collectives.broadcast import Publish
 from tests.behaviour.libraries import everyones, reduced
 
 SHAPE = (12, 10)
@@ -115,6 +116,17 @@ def test_scaling_gives_the_cpus_bits(lib, dtype):
             assert abs(actual.astype(object) - expected.astype(object)).max() <= 1
         else:
             assert actual.tobytes() == expected.tobytes()
+
+
+def test_each_rank_publishes_its_tensors(lib):
+    """As a sharded optimizer does, with rows of parameters that need not be contiguous."""
+    groups = [everyones((9, 1 + 20 * seed), seed=seed) for seed in range(5)]
+    tensors, roots = [lib.tensor(each[hvd.rank()]) for each in groups], [n % hvd.size() for n in range(5)]
+    coordinator = hvd.global_process_set.coordinator()
+    framework = lib.hvd.allreduce.__self__._framework
+    coordinator.run(Publish(framework, coordinator.group, [tensors[0], *(t.T for t in tensors[1:])], roots))
+    for tensor, terms, root in zip(tensors, groups, roots, strict=True):
+        lib.assert_same(tensor, terms[root])
 
 
 def test_cpu_and_cuda_tensors_in_one_group(lib):

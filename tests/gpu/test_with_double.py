@@ -8,14 +8,24 @@ from tests.gpu import killed
 from tests.gpu.more_routes import CHECKS
 from tests.support.launch import run_checks, run_script
 
+# What needs only one route, to keep these tests short.
+ONCE = "check_bad_input or check_coordination or every_op or exact_at_the_limits or scaling_gives"
+KERNELS = "test_packing or in_vectors or narrowing"
+
 
 @pytest.mark.parametrize(
     ("ranks", "selection"),
     [
-        (1, "(default-cupy or nccl-cupy) and (every_op or every_dtype) and float"),
-        (2, "default-cupy and (many or every_dtype or narrow)"),
-        (3, "cupy and not default and not equal_hosts and not (test_packing and int)"),
-        (4, "equal_hosts-cupy and (reducescatter or allgather or broadcast or narrow) and not every_dtype"),
+        (1, "(default-cupy or nccl-cupy) and (every_op or every_dtype) and float32"),
+        (2, "default-cupy and (many_slots or check_kernels or late)"),
+        (
+            3,
+            f"(nccl-cupy or ipc-cupy or (staged-cupy or hierarchical-cupy) and not ({ONCE})) and not ({KERNELS})",
+        ),
+        (
+            4,
+            "equal_hosts-cupy and (reducescatter or allgather or broadcast or magnitude) and not every_dtype",
+        ),
     ],
     ids=["alone", "full_steps", "small_steps", "equal_hosts"],
 )

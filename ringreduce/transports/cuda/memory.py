@@ -17,7 +17,8 @@ OPTIONS = ("--std=c++17", "--device-int128")
 FLOATS = (Element.float16, Element.bfloat16, Element.float32, Element.float64)
 _COMBINE = {element: f"combine_{element.name}" for element in Element}
 _SCALE = _COMBINE | {element: f"scale_{element.name}" for element in FLOATS}
-KERNELS = sorted({"copy_pieces", "narrow", "widen", *_COMBINE.values(), *_SCALE.values()})
+_CASTS = ("find_peak", "to_float16", "from_float16", "to_bfloat16", "from_bfloat16")
+KERNELS = sorted({"copy_pieces", *_CASTS, *_COMBINE.values(), *_SCALE.values()})
 
 # As in kernels.cu.
 _MOST_PIECES = 120
@@ -25,7 +26,7 @@ MOST_LISTED_TERMS = 16
 _TILE_BYTES = 16 << 10
 _COLUMN_BYTES = 8 * _MOST_PIECES
 _OFFSETS_AT = 4 * _COLUMN_BYTES
-_TAIL = struct.Struct("4Q3d")  # Pieces, terms, stride and operation; weight, divisor and scale.
+_TAIL = struct.Struct("5Q3d")  # Peak, pieces, terms, stride and operation; weight, divisor and scale.
 _TAIL_AT = _OFFSETS_AT + 8 * MOST_LISTED_TERMS
 _JOB = np.dtype((np.void, _TAIL_AT + _TAIL.size))
 _COLUMNS = [struct.Struct(f"{count}q") for count in range(_MOST_PIECES + 1)]
@@ -62,13 +63,19 @@ class DeviceMemory:
             return self.copy(target, source)
         self._launch(_SCALE[how.element], _pieces(target, source), (weight, how.divisor, how.scale))
 
-    def narrow(self, target: Buffer, source: Buffer, weight: float) -> None:
-        """From float32 to bfloat16."""
-        self._launch("narrow", _pieces(_doubled(target), source), (weight, 1, 1))
+    def find_peak(self, peak: int, source: Buffer) -> None:
+        """Put the largest finite magnitude among these float32 at the address `peak`."""
+        self.arrays.cuda.runtime.memsetAsync(peak, 0, 4, self._stream)
+        self._launch("find_peak", _pieces(source, source), peak=peak)
 
-    def widen(self, target: Buffer, source: Buffer, how: Reduction, weight: float) -> None:
-        """As scale(), from bfloat16 to float32."""
-        self._launch("widen", _pieces(target, _doubled(source)), (weight, how.divisor, how.scale))
+    def narrow(self, target: Buffer, source: Buffer, wire: Element, weight: float, peak: int = 0) -> None:
+        """From float32. For float16, values are first shifted so that the peak is just below 2^16."""
+        self._launch(f"to_{wire.name}", _pieces(_doubled(target), source), (weight, 1, 1), peak=peak)
+
+    def widen(self, target: Buffer, source: Buffer, how: Reduction, weight: float, peak: int = 0) -> None:
+        """As scale(), for terms that narrow() has made."""
+        factors = weight, how.divisor, how.scale
+        self._launch(f"from_{how.wire.name}", _pieces(target, _doubled(source)), factors, peak=peak)
 
     def combine(self, target: Buffer, first: Buffer, how: Reduction, offsets: Sequence[int]) -> None:
         """Reduce the terms that lie so many bytes after `first`. Only a range may list any number of them."""
@@ -83,6 +90,7 @@ class DeviceMemory:
         factors: tuple[float, float, float] = (1, 1, 1),
         terms: tuple[int, int, int] = (1, 0, 0),
         offsets: Sequence[int] = (),
+        peak: int = 0,
     ) -> None:
         for at in range(0, len(pieces[0]), _MOST_PIECES):
             targets, sources, sizes = (column[at : at + _MOST_PIECES] for column in pieces)
@@ -92,7 +100,7 @@ class DeviceMemory:
             for index, column in enumerate((targets, sources, sizes, first_tiles)):
                 pack(raw, index * _COLUMN_BYTES, *column)
             _COLUMNS[len(offsets)].pack_into(raw, _OFFSETS_AT, *offsets)
-            _TAIL.pack_into(raw, _TAIL_AT, len(sizes), *terms, *factors)
+            _TAIL.pack_into(raw, _TAIL_AT, peak, len(sizes), *terms, *factors)
             self._kernels[kernel]((tiles,), (_THREADS,), (job,))  # CuPy passes one NumPy element by value.
 
 

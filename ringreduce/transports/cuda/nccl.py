@@ -14,6 +14,8 @@ from ringreduce.transports.protocol import share, weight
 _INTEGERS = (Element.int8, Element.uint8, Element.int32, Element.uint32, Element.int64, Element.uint64)
 _OPERATIONS = {Operation.sum: "SUM", Operation.product: "PROD", Operation.min: "MIN", Operation.max: "MAX"}
 
+_UNNARROWED_BYTES = 32 << 10  # Up to this, the launches cost more than the bytes.
+
 
 def _nccl_reduces(how: Reduction) -> bool:
     """Otherwise NCCL only moves the terms, and our kernel reduces them."""
@@ -25,8 +27,7 @@ def _nccl_reduces(how: Reduction) -> bool:
 
 
 def _shrinkage(how: Reduction) -> int:
-    """2 if the terms travel as bfloat16. So does float16, whose overflow the host would wait to see."""
-    return 2 if how.element == Element.float32 and how.wire != how.element else 1
+    return 1 if how.wire == how.element else 2
 
 
 class Nccl:
@@ -40,8 +41,11 @@ class Nccl:
         self._outbound, self._inbound = gpu.outbound, gpu.inbound
         self._step = min(most_bytes, DEVICE_STEP)
         self._share = 2 * share(self._step, 2 * size)  # A multiple of the strides' alignment.
+        self._unnarrowed = min(_UNNARROWED_BYTES, self._step // 8)
+        self._peak = _address(self._inbound)  # Which is otherwise free where NCCL reduces.
 
     def allreduce(self, source: Buffer, target: Buffer, how: Reduction) -> None:
+        how = self._with_useful_wire(how, source.size)
         if not _nccl_reduces(how):
             results = target.split(self.size, how.element_size)
             self.reducescatter(source.split(self.size, how.element_size), results[self.rank], how)
@@ -57,6 +61,7 @@ class Nccl:
             self._unpack(result, total, how)
 
     def reducescatter(self, parts: Sequence[Buffer], target: Buffer, how: Reduction) -> None:
+        how = self._with_useful_wire(how, sum(part.size for part in parts))
         for at, pieces, stride in self._steps(parts):
             result = target.slice(at, self._share)
             if _nccl_reduces(how):
@@ -106,25 +111,38 @@ class Nccl:
     def _contiguous(self, buffer: Buffer) -> Buffer:
         return buffer if buffer.contiguous else self._outbound.slice(0, buffer.size)
 
+    def _with_useful_wire(self, how: Reduction, size: int) -> Reduction:
+        if how.wire == how.element or (how.element == Element.float32 and size > self._unnarrowed):
+            return how
+        return Reduction(how.element, how.operation, how.divisor, how.scale)
+
     def _headroom(self, how: Reduction) -> float:
         """What terms are divided by, so that their sum cannot overflow even if it is always rounded up."""
+        if how.wire == Element.float16 != how.element:  # A Sum needs it too: the terms fill the range.
+            return 1 << (2 * self.size - 1).bit_length()
         return weight(how, 2 * self.size)
 
     def _pack(self, target: Buffer, source: Buffer, how: Reduction) -> None:
-        factor = 1 / self._headroom(how)
-        if _shrinkage(how) == 1:
-            self.memory.scale(target, source, Reduction(how.element, Operation.sum, 1, factor))
-        else:
-            self.memory.narrow(target, source, factor)
+        factor, peak = 1 / self._headroom(how), self._peak
+        if how.wire == how.element:
+            return self.memory.scale(target, source, Reduction(how.element, Operation.sum, 1, factor))
+        if (
+            how.wire == Element.float16
+        ):  # The ranks agree on a scale on the device, so the host need not wait.
+            self.memory.find_peak(peak, source)
+            nccl = self._nccl
+            self._communicator.allReduce(peak, peak, 1, nccl.NCCL_UINT32, nccl.NCCL_MAX, self._stream)
+        self.memory.narrow(target, source, how.wire, factor, peak)
 
     def _unpack(self, target: Buffer, source: Buffer, how: Reduction) -> None:
-        unpack = self.memory.scale if _shrinkage(how) == 1 else self.memory.widen
-        unpack(target, source, how, self._headroom(how))
+        if how.wire == how.element:
+            self.memory.scale(target, source, how, self._headroom(how))
+        else:
+            self.memory.widen(target, source, how, self._headroom(how), self._peak)
 
     def _reducing(self, size: int, how: Reduction) -> tuple[int, int, int, int]:
         """The last arguments of NCCL's reductions, for so many bytes of the caller's."""
-        element = how.element if _shrinkage(how) == 1 else Element.bfloat16
-        datatype = getattr(self._nccl, f"NCCL_{element.name.upper()}")
+        datatype = getattr(self._nccl, f"NCCL_{how.wire.name.upper()}")
         operation = getattr(self._nccl, f"NCCL_{_OPERATIONS[how.operation]}")
         return size // how.element_size, datatype, operation, self._stream
 

@@ -29,6 +29,8 @@ To reinterpret(From value) {
 }
 float from_half(uint16_t half) { return reinterpret<_Float16>(half); }
 uint16_t to_half(float value) { return reinterpret<uint16_t>(static_cast<_Float16>(value)); }
+unsigned largest_in_warp(unsigned value) { return value; }
+void atomicMax(unsigned* place, unsigned value) { *place = *place < value ? value : *place; }
 constexpr auto __float_as_uint = reinterpret<unsigned, float>;
 constexpr auto __uint_as_float = reinterpret<float, unsigned>;
 constexpr auto __double_as_longlong = reinterpret<long long, double>;

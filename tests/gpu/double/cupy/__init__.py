@@ -57,6 +57,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         cuda.get_current_stream().synchronize()
         return self._values.copy()
 
+    def clip(self, lowest, highest):
+        return clip(self, lowest, highest)
+
     def tolist(self):
         return self.get().tolist()
 
@@ -99,7 +102,7 @@ def _check_addresses(kernel, job):
     words = job.view("int64")
     (count, terms, stride), listed = words[-7:-4].tolist(), words[480:496].tolist()
     offsets = [index * stride for index in range(terms)] if stride else listed[:terms]
-    to, origin = 1 + (kernel == "narrow"), 1 + (kernel == "widen")
+    to, origin = 1 + kernel.startswith("to_"), 1 + kernel.startswith("from_")
     for target, source, size in words[:360].reshape(3, -1).T[:count].tolist():
         memory.check(target // to, size // to)
         for offset in offsets:

@@ -155,6 +155,11 @@ def _copy(target, source, size, kind, stream):
     streams[stream].queue(lambda: ctypes.memmove(target, source, size))
 
 
+def _fill(target, value, size, stream):
+    memory.check(target, size)
+    streams[stream].queue(lambda: ctypes.memset(target, value, size))
+
+
 driver = SimpleNamespace(ctxGetCurrent=lambda: int(hasattr(_thread, "device")))
 runtime = SimpleNamespace(
     deviceGetPCIBusId=lambda device: os.environ.get("SHARED_BUS_ID", f"bus {os.getpid()}"),
@@ -167,6 +172,7 @@ runtime = SimpleNamespace(
     ipcOpenMemHandle=memory.open_exported,
     memcpyAsync=_copy,
     memcpyDefault=4,
+    memsetAsync=_fill,
     runtimeGetVersion=lambda: 13000,
     setDevice=_set_device,
     streamWaitEvent=_wait,
