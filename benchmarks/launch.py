@@ -15,19 +15,22 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import horovod_environment
-from benchmarks.libraries import HOROVOD, MPI4PY, OURS
-from benchmarks.rows import Layout
-from benchmarks.worker import JOB_FILE, SAMPLES_FILE, Job, Series
+from benchmarks.names import HOROVOD, MPI4PY, OURS
+from benchmarks.rows import Layout, Row
+from benchmarks.worker import ERROR_FILE, JOB_FILE, PULSE_FILE, SAMPLES_FILE, Job, Series
 from tests.support import hosts
 
 ROOT = Path(__file__).parents[1]
 CORES = len(os.sched_getaffinity(0))
-TIMEOUT_SECONDS = 420
+START_SECONDS = 120  # For the imports of all ranks.
+POLL_SECONDS = 0.25
+QUICK_PATIENCE = 4  # A quick run may share the machine.
 
 
 class Link(NamedTuple):
@@ -44,40 +47,77 @@ LINKS = {
 }
 
 
-class Failed(Exception):
-    pass
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    row: str
+    library: str
+    reason: str
+    log: str
 
 
 def threads_per_rank(layout: Layout) -> int:
     return max(1, CORES // layout.ranks)
 
 
+def thread_settings(layout: Layout) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_per_rank(layout)))
+
+
 def run(
-    library: str, rows: dict[str, dict[str, Any]], layout: Layout, link: Link | None, quick: bool
-) -> list[Series]:
-    """One launch, on this machine if there is no `link`."""
-    interface = hosts.INTERFACE if link else "lo"
-    job = Job(library, link is not None, rows, layout.ranks, threads_per_rank(layout), interface, quick)
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        Path(folder, JOB_FILE).write_text(json.dumps(dataclasses.asdict(job)))
-        worker = ["-m", "benchmarks.worker", folder]
-        try:
+    library: str,
+    suite: str,
+    rows: Sequence[Row],
+    calibrated: dict[str, dict[str, Any]],
+    link: Link | None,
+    quick: bool,
+) -> tuple[list[Series], list[Failure]]:
+    """One launch, on this machine if there is no `link`. After a row that fails, another for the rest."""
+    layout, interface = rows[0].layout, hosts.INTERFACE if link else "lo"
+    results: list[Series] = []
+    failures: list[Failure] = []
+    while rows:
+        fields = {row.name: calibrated.get(row.name, {}) for row in rows}
+        job = Job(library, suite, fields, layout.ranks, threads_per_rank(layout), interface, quick)
+        with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w+") as log:
+            folder = Path(name)
+            (folder / JOB_FILE).write_text(json.dumps(dataclasses.asdict(job)))
+            worker = ["-m", "benchmarks.worker", name]
             with _started(job, worker, layout, link, stdout=log, stderr=log, cwd=ROOT) as process:
-                status = process.wait(TIMEOUT_SECONDS)
-                outcome = f"exit status {status}"
-        except subprocess.TimeoutExpired:
-            status, outcome = 1, f"no end after {TIMEOUT_SECONDS} s"
-        if status == 0 and Path(folder, SAMPLES_FILE).exists():
-            return [Series(**series) for series in json.loads(Path(folder, SAMPLES_FILE).read_text())]
-        log.seek(0)
-        raise Failed(f"{outcome}\n{''.join(log.readlines()[-40:])}")
+                reason = _watch(process, folder, rows, QUICK_PATIENCE if quick else 1)
+            finished = [json.loads(line) for line in _read(folder / SAMPLES_FILE).splitlines()]
+            results += [Series(**series) for line in finished for series in line]
+            rows = rows[len(finished) :]
+            lost = 1 if (folder / PULSE_FILE).exists() else len(rows)  # It could not even start.
+            log.seek(0)
+            tail = "".join(log.readlines()[-40:])
+            failures += [Failure(row.name, library, reason, tail) for row in rows[:lost]]
+            rows = rows[lost:]
+    return results, failures
+
+
+def _watch(process: subprocess.Popen[Any], folder: Path, rows: Sequence[Row], slack: float) -> str:
+    """Wait until the launch ends, has a rank that raised, or hangs. Returns which."""
+    started, pulse = time.time(), folder / PULSE_FILE
+    while process.poll() is None and not _read(folder / ERROR_FILE):
+        time.sleep(POLL_SECONDS)
+        current = rows[min(_read(folder / SAMPLES_FILE).count("\n"), len(rows) - 1)]
+        since, limit = (
+            (pulse.stat().st_mtime, current.patience) if pulse.exists() else (started, START_SECONDS)
+        )
+        if time.time() - since > slack * limit:
+            return f"hung for {slack * limit:g} s"
+    return _read(folder / ERROR_FILE).partition("\n")[0] or f"exit status {process.returncode}"
+
+
+def _read(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
 
 
 @contextlib.contextmanager
 def _started(
     job: Job, worker: list[str], layout: Layout, link: Link | None, **options: Any
 ) -> Iterator[subprocess.Popen[Any]]:
-    env = {"OMP_NUM_THREADS": str(job.threads), "MKL_NUM_THREADS": str(job.threads)}
+    env = thread_settings(layout)
     if link:
         with hosts.Cluster(layout.hosts, rate=link.rate, delay_ms=link.delay_ms) as cluster:
             slots = ",".join(f"{host}:{layout.ranks_per_host}" for host in cluster.hosts)
@@ -88,10 +128,10 @@ def _started(
             try:
                 yield launcher
             finally:
-                _stop(launcher)
+                stop(launcher)
 
 
-def _stop(launcher: subprocess.Popen[Any]) -> None:
+def stop(launcher: subprocess.Popen[Any]) -> None:
     launcher.terminate()  # Lets it end its ranks, which have process groups of their own.
     try:
         launcher.wait(10)

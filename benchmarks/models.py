@@ -67,3 +67,58 @@ class ManySmall(Model):
         for layer in self.layers:
             x = torch.add(x, layer(x), alpha=0.05)
         return x
+
+
+class ConvNet(Model):
+    """Convolutions with batch norm, over the tokens as a 4 x 4 image: 2.7M parameters in 36 tensors."""
+
+    width = 160
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(self.width, self.width, 3, padding=1, bias=False),
+                nn.BatchNorm2d(self.width),
+                nn.ReLU(),
+            )
+            for _ in range(12)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        image = x.transpose(1, 2).unflatten(2, (4, 4)).contiguous()
+        for block in self.blocks:
+            image = image + 0.1 * block(image)
+        return image.flatten(2).transpose(1, 2)
+
+
+class Recurrent(Model):
+    """A two-layer LSTM, whose 2M parameters get their gradients in two bursts."""
+
+    width = 350
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(self.width, self.width, 2, batch_first=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lstm(x)[0]
+
+
+class Embeddings(Model):
+    """Four tables of 3.2M parameters each, of which a step touches a few rows."""
+
+    width, rows, sparse = 64, 50_021, False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(self.rows, self.width, sparse=self.sparse) for _ in range(4))
+        self.head = nn.Linear(self.width, self.width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        keys = (x * 1e6).long() % self.rows
+        return self.head(sum(table(keys[..., index]) for index, table in enumerate(self.tables)))
+
+
+class SparseEmbeddings(Embeddings):
+    sparse = True

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import table
-from benchmarks.libraries import FRAMEWORKS, OURS, TITLES
+from benchmarks.names import OURS, TITLES
 from benchmarks.results import Comparison
 
 OUR_COLOUR, PEER_COLOUR, MISSED_COLOUR, INK = "#0b6fb8", "#b9c0c8", "#c62828", "#22272e"
-COLUMNS = 2
+COLUMNS, BARS = 2, 4
 
 
 def save(comparisons: Sequence[Comparison], title: str, subtitle: str, path: Path) -> None:
@@ -48,7 +48,7 @@ def _panel(axes: Axes, comparison: Comparison) -> None:
         )
     axes.set_title(comparison.row.title, loc="left", fontsize=10, fontweight="bold", color=INK)
     axes.set_yticks(range(len(ends)), [TITLES[library] for library in ends], fontsize=9)
-    axes.set_ylim(max(map(len, FRAMEWORKS.values())) - 0.5, -0.5)
+    axes.set_ylim(max(BARS, len(ends)) - 0.5, -0.5)
     axes.set_xlim(0, 1.9 * max(ends.values()) or 1)  # Leaves room for the longest bar's label.
     axes.set_xticks([])
     axes.tick_params(length=0)

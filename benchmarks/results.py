@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.libraries import OURS, TITLES
+from benchmarks.names import OURS, TITLES
 from benchmarks.rows import Row
 from benchmarks.worker import Series
 
@@ -55,13 +55,15 @@ class Comparison:
         return theirs / ours if min(ours, theirs) > 0 else None
 
     def verdicts(self) -> dict[str, bool]:
-        """Whether each target that was measured is met, by peer. Our own is the limit on traffic."""
+        """Whether each target that was measured is met, by peer. Our own is the limit on traffic or state."""
         if OURS not in self.timings:
             return {}
         targets = {peer: target for peer, target in self.row.targets.items() if peer in self.timings}
         verdicts = {peer: (self.ratio(peer) or 0) >= target for peer, target in targets.items()}
         if self.row.traffic_limit:
             verdicts[OURS] = self.timings[OURS].traffic(self.row.layout.hosts) <= self.row.traffic_limit
+        if self.row.state_limit:
+            verdicts[OURS] = max(self.timings[OURS].values("state")) <= self.row.state_limit
         return verdicts
 
 

@@ -22,10 +22,19 @@ class Team:
 
     def time(self, work: Callable[[], object]) -> float:
         """Start `work` on all ranks together. Returns the slowest rank's seconds, once all have finished."""
+        return self.time_result(work)[0]
+
+    def time_result(self, work: Callable[[], Any]) -> tuple[float, Any]:
         self.largest(0)
         start = time.perf_counter()
-        work()
-        return self.largest(time.perf_counter() - start)
+        result = work()
+        return self.largest(time.perf_counter() - start), result
+
+    def check(self, right: bool, wrong: str) -> None:
+        """No rank goes on, and so no sample counts, unless all are right."""
+        if not right:
+            raise AssertionError(f"rank {self.rank} got {wrong}")
+        self.largest(0)
 
     def largest(self, value: float) -> float:
         return float(self._reduce(torch.tensor([value], dtype=torch.float64), self._mpi.MAX))

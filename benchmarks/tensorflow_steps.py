@@ -1,51 +1,22 @@
-"""TensorFlow's side of the benchmarks. It runs on Keras 3, and on the Keras 2 that Horovod needs."""
+"""TensorFlow's side of the benchmarks."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
-import itertools
 import json
 import os
 import socket
-import time
 from typing import Any, Callable
 
-import numpy as np
+import keras
 import tensorflow as tf
-import torch
 
-from benchmarks.libraries import MIRRORED
+from benchmarks import calls, interfaces
+from benchmarks.collectives import Collective
+from benchmarks.keras_steps import RATE, Plain, residual_network
+from benchmarks.names import HOROVOD, MIRRORED, Way
 from benchmarks.team import Team
-from benchmarks.workloads import Samples
-
-keras = tf.keras
-
-TOKENS = 16
-RATE = 1e-3
-FIT_STEPS, FIT_WARM_UP = 9, 4  # fit() has work of its own in its first steps.
-
-
-class Plain:
-    """No library. The others differ from it only where they must."""
-
-    can_fit = True
-
-    def scope(self) -> Any:
-        return contextlib.nullcontext()
-
-    def tape(self, tape: Any) -> Any:
-        return tape
-
-    def each_replica(self, step: Callable[..., None]) -> Callable[..., None]:
-        return step
-
-    def optimizer(self, optimizer: Any) -> Any:
-        return optimizer
-
-    def rate_for_tape(self) -> float:
-        return RATE
 
 
 class HorovodApi(Plain):
@@ -53,6 +24,15 @@ class HorovodApi(Plain):
         self._hvd: Any = importlib.import_module(f"{package}.tensorflow")
         self._keras: Any = importlib.import_module(f"{package}.tensorflow.keras")
         self._hvd.init()
+        self._has_xla = package != HOROVOD  # Horovod has it on GPUs only.
+
+    def interface(self, name: str, team: Team) -> interfaces.Interface:
+        lacking = name == "tf_xla" and not self._has_xla
+        return interfaces.TensorFlow(self._hvd, "tf_function" if lacking else name)
+
+    def ways_to_call(self, work: Collective, interface: interfaces.Interface) -> dict[Way, interfaces.Call]:
+        way = "without XLA" if work.interface == "tf_xla" and not self._has_xla else ""
+        return {way: calls.horovod_api(work, self._hvd, {})}
 
     def tape(self, tape: Any) -> Any:
         return self._hvd.DistributedGradientTape(tape)
@@ -62,8 +42,6 @@ class HorovodApi(Plain):
 
 
 class Mirrored(Plain):
-    can_fit = False  # Keras 3's fit() fails on its per-replica batches.
-
     def __init__(self) -> None:
         from mpi4py import MPI
 
@@ -90,72 +68,20 @@ def start(name: str, threads: int) -> Plain:
     return Mirrored() if name == MIRRORED else HorovodApi(name)
 
 
-def residual_network(blocks: int, widths: tuple[int, ...]) -> Any:
-    keras.utils.set_random_seed(0)
-    x = inputs = keras.Input((widths[-1],))
-    for _ in range(blocks):
-        y = x
-        for width in widths:
-            y = keras.layers.Dense(width, "tanh")(y)
-        x = x + 0.05 * y
-    return keras.Model(inputs, x)
-
-
-class Trainer:
-    def __init__(self, library: Plain, blocks: int, widths: tuple[int, ...], fit: bool) -> None:
+class Tape:
+    def __init__(self, library: Plain, blocks: int, widths: tuple[int, ...]) -> None:
         self._library = library
         with library.scope():
-            self.model = model = residual_network(blocks, widths)
-            if fit:
-                model.compile(library.optimizer(keras.optimizers.SGD(RATE)), "mse", jit_compile=False)
-            else:
-                self._sgd = keras.optimizers.SGD(library.rate_for_tape())
-                self._sgd.build(model.trainable_variables)
+            self.model = residual_network(blocks, widths)
+            self._sgd = keras.optimizers.SGD(library.rate_for_tape())
+            self._sgd.build(self.model.trainable_variables)
         self._step = tf.function(library.each_replica(self._take_step), autograph=False)
-        self.seconds = self._time_fit if fit else self._time_step
+
+    def seconds(self, batch: Any, team: Team) -> float:
+        return team.time(functools.partial(self._step, *map(tf.constant, batch)))
 
     def _take_step(self, x: Any, y: Any) -> None:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(self.model(x) - y))
         variables = self.model.trainable_variables
         self._sgd.apply_gradients(zip(self._library.tape(tape).gradient(loss, variables), variables))
-
-    def _time_step(self, batch: tuple[Any, Any], team: Team) -> float:
-        return team.time(functools.partial(self._step, *batch))
-
-    def _time_fit(self, batch: tuple[Any, Any], team: Team) -> float:
-        starts: list[float] = []
-        clock = keras.callbacks.LambdaCallback(
-            on_batch_begin=lambda *_, **__: starts.append(time.perf_counter())
-        )
-        data = tf.data.Dataset.from_tensors(batch).repeat()
-        team.largest(0)
-        self.model.fit(data, steps_per_epoch=FIT_STEPS, verbose=0, callbacks=[clock], shuffle=False)
-        return team.largest(float(np.diff(starts[FIT_WARM_UP:]).mean()))
-
-
-def samples(library: Plain, team: Team, blocks: int, widths: tuple[int, ...], fit: bool) -> Samples:
-    trainers = {
-        "plain": Trainer(Plain(), blocks, widths, fit),
-        "distributed": Trainer(library, blocks, widths, fit),
-    }
-    plain, replica = (trainer.model for trainer in trainers.values())
-    random = np.random.default_rng(1 + team.rank)
-    for number in itertools.count():
-        plain.set_weights(replica.get_weights())
-        before = _probe(replica)
-        batch = tuple(map(tf.constant, random.standard_normal((2, TOKENS, widths[-1]), np.float32)))
-        seconds = {
-            kind: trainers[kind].seconds(batch, team) for kind in sorted(trainers, reverse=number % 2 == 1)
-        }
-        # The rate is so low that even several steps add up as if taken from the same weights.
-        expected = team.mean(_probe(plain)) - before
-        if not (_probe(replica) - before - expected).norm() < 0.05 * expected.norm():
-            raise AssertionError(f"rank {team.rank} did not get the mean of the ranks' updates")
-        yield {"seconds": seconds["distributed"] - seconds["plain"], "plain": seconds["plain"]}
-
-
-def _probe(model: Any) -> torch.Tensor:
-    """About 32 evenly spread elements of each variable."""
-    pieces = [each.reshape(-1)[:: max(1, each.size // 32) | 1] for each in model.get_weights()]
-    return torch.from_numpy(np.concatenate(pieces)).double()

@@ -1,0 +1,1 @@
+"""The wide sweep. Run `python -m benchmarks.sweep --help`."""
