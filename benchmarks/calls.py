@@ -73,7 +73,7 @@ class GlooCalls:
         work = self._work
         ways: dict[Way, Call] = {"": self._each(getattr(self, f"_{work.kind}"))}
         if work.kind == "reducescatter":
-            if self._ranks < 0 or work.shape(work.sizes[0], 0, 1)[0] % self._ranks:
+            if work.shape(work.sizes[0], 0, 1)[0] % self._ranks:
                 ways.clear()  # It takes equal shares only.
             ways["all_reduce and a slice"] = self._each(self._slice_of_allreduce)
         if work.kind == "allreduce" and work.grouped:

@@ -81,7 +81,7 @@ ONE_HOST = [
     *(
         Row(
             f"{function}-{size}MiB",
-            f"{function}, {size} MiB per rank, {'in place' if function.endswith('_') else 'into a new tensor'}",
+            f"{function}, {size} MiB per rank, {'in place' if function.endswith('_') else 'to a new tensor'}",
             Collective(function, [size * MIB]),
             {HOROVOD: 2, MPI4PY: 1},
             seconds=0.2,

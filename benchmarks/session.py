@@ -22,9 +22,9 @@ from benchmarks.rows import Row
 from benchmarks.worker import Series
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, libraries: Sequence[str] = LIBRARIES) -> None:
     add = parser.add_argument
-    add("--libraries", help=f"any of {','.join(LIBRARIES)}")
+    add("--libraries", help=f"any of {','.join(libraries)}")
     add("--quick", action="store_true", help="only check that everything runs and is right")
     add("--output", type=Path, default=launch.ROOT / "build" / "benchmarks", metavar="FOLDER")
     add("--plot-to", type=Path, metavar="FOLDER", help="put the plots here instead, for example in docs")
