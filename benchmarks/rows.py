@@ -137,7 +137,7 @@ ONE_HOST = [
             f"added to a {step} step, {model}",
             KerasStep(blocks, widths, fit=way == "fit"),
             {HOROVOD: 3} if way == "fit" else {HOROVOD: 3, MIRRORED: 2},
-            seconds=2,
+            seconds=1 if (way, size) == ("tape", "small") else 2,
             # Keras 3's fit() fails on MultiWorkerMirroredStrategy's per-replica batches.
             libraries=[OURS, HOROVOD] if way == "fit" else LIBRARIES,
             warm_up=1 if way == "fit" else 2,

@@ -80,6 +80,8 @@ def _notes(timing: Timing, hosts: int) -> Iterator[str]:
         yield f"traffic {timing.traffic(hosts):.3f}"
     if state := timing.values("state"):
         yield f"state {max(state):.3f}"
+    if errors := timing.values("error"):
+        yield f"matrices' updates off by up to {max(errors):.1%}"
     if timing.way:
         yield timing.way
 

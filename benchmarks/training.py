@@ -159,6 +159,8 @@ class TrainingLoop(Workload):
                 team.check(error < most, f"weights off by {error:.1%} of the reference's change")
                 team.check(torch.allclose(found, team.mean(found), 1e-6, 1e-8), "weights unlike its peers'")
             sample = {"seconds": seconds / self.steps}
+            if self.recipe.compression:
+                sample["error"] = error
             if self.recipe.adamw:
                 held = _state_bytes(getattr(optimizer, "optim", optimizer))  # ZeRO keeps it one level down.
                 sample["state"] = team.largest(held / _state_bytes(reference))
