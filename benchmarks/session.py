@@ -7,6 +7,7 @@ import fnmatch
 import importlib.metadata
 import platform
 import re
+import signal
 import sys
 import time
 from collections.abc import Collection, Sequence
@@ -42,6 +43,7 @@ def choose(parser: argparse.ArgumentParser, flag: str, text: str | None, known: 
 
 def prepare(options: argparse.Namespace) -> list[str]:
     """Install Horovod or leave it out. Returns the report's first remarks."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running launch is stopped too.
     remarks = ["A quick run: the results were checked, but the times mean nothing."] if options.quick else []
     if HOROVOD in options.libraries:
         try:
