@@ -30,7 +30,7 @@ ROOT = Path(__file__).parents[1]
 CORES = len(os.sched_getaffinity(0))
 START_SECONDS = 120  # For the imports of all ranks.
 POLL_SECONDS = 0.25
-QUICK_PATIENCE = 4  # A quick run may share the machine.
+QUICK_PATIENCE = 4
 
 
 class Link(NamedTuple):
@@ -150,18 +150,22 @@ def _python_on_ranks(job: Job, slots: str | None) -> list[str]:
     return [str(programs / "mpirun"), *where, *_open_mpi_flags(job), sys.executable]
 
 
+def _crowded(job: Job) -> bool:
+    return job.ranks > CORES or job.quick  # A quick run may share the machine.
+
+
 def _mpich_flags(job: Job, slots: str | None) -> list[str]:
     flags = ["-np", str(job.ranks), "-genv", "UCX_NET_DEVICES", job.interface]
     if slots:
         flags += ["-launcher", "ssh", "-launcher-exec", "ssh", "-hosts", slots]
-    if job.ranks > CORES:  # Else ranks spin on the cores that their peers need, and we would beat only that.
+    if _crowded(job):  # Else ranks spin on the cores that their peers need, and we would beat only that.
         flags += ["-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"]
     return flags
 
 
 def _open_mpi_flags(job: Job) -> list[str]:
     """For bare mpi4py, and for the libraries whose ranks mpirun only starts and lines up."""
-    crowded = job.ranks > CORES
+    crowded = _crowded(job)
     settings = {"pml": "ob1", "btl": "self,sm", "mpi_yield_when_idle": str(int(crowded))}
     if job.cluster:
         settings["btl"] += ",tcp"
