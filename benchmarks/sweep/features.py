@@ -85,8 +85,8 @@ class Barrier(Feature):
 
 OBJECTS: dict[str, Callable[[int], Any]] = {
     "small": lambda seed: {"epoch": seed, "loss": 0.25, "name": "run"},
-    "bytes-30MB": lambda seed: bytes([seed]) * 30_000_001,
-    "array-30MB": lambda seed: [np.full(7_500_001, seed, np.float32)],
+    "bytes-5MB": lambda seed: bytes([seed]) * 5_000_001,
+    "array-5MB": lambda seed: [np.full(1_250_001, seed, np.float32)],
     "20000-pieces": lambda seed: [{"id": seed + index, "text": f"row {index}"} for index in range(20_000)],
     "1000-arrays": lambda seed: [np.full(97, seed + index, np.float32) for index in range(1000)],
 }
