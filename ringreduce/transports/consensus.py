@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Merge = Callable[[Sequence[bytes]], bytes]
 
 _HEADER = struct.Struct("<q")  # The message's length, or -1 - r if rank r has left.
-_FIRST_BYTES = 2048  # Within every MPI's eager limit. The rest of a longer message follows.
+_FIRST_BYTES = 2048  # Within the usual eager limits. The rest of a longer message follows.
 
 
 class Consensus:

@@ -1,4 +1,7 @@
-"""MPI point-to-point messages, and waiting for them without burning a core."""
+"""MPI point-to-point messages, and waiting for them without burning a core.
+
+It has every private name of mpi4py's that we lean on. tests/test_mpi_assumptions.py fails if one changes.
+"""
 
 from __future__ import annotations
 

@@ -195,9 +195,9 @@ def test_a_disk_that_stalls_costs_events_and_neither_memory_nor_the_job(tmp_path
     source = """
         import tracemalloc
         from ringreduce.timeline import control, recorder
-        recorder.CAPACITY, control.PATIENCE = 1000, 0.3
+        recorder.CAPACITY, control.PATIENCE = 250, 0.3
         def work():
-            for _ in range(2000):
+            for _ in range(500):
                 hvd.allreduce(np.ones(1))
         for _ in range(3):
             work()
@@ -206,7 +206,7 @@ def test_a_disk_that_stalls_costs_events_and_neither_memory_nor_the_job(tmp_path
         work()
         work()
         held = tracemalloc.get_traced_memory()[0]
-        assert held < 1_500_000, held  # Their records would take 3 MB.
+        assert held < 375_000, held  # Their records would take twice that.
     """
     try:
         said = succeeds(record(path, 2, source))

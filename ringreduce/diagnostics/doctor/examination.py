@@ -20,7 +20,7 @@ from ringreduce.diagnostics.doctor import finding, trials
 from ringreduce.diagnostics.doctor.finding import Finding, Level
 from ringreduce.diagnostics.doctor.host import Host, examine
 from ringreduce.diagnostics.doctor.judge import judge
-from ringreduce.errors import RingreduceError, name_ranks
+from ringreduce.errors import RingreduceError, name_hosts, name_ranks
 from ringreduce.mpi import launchers
 from ringreduce.timeline.clock import Offset
 from ringreduce.transports.topology import Place, Topology
@@ -195,6 +195,6 @@ class Examination:
             from mpi4py import MPI
 
             vendor, version = MPI.get_vendor()
-            where = finding.name_hosts(host.name for host in self._hosts)
+            where = name_hosts(host.name for host in self._hosts)
             library = f"{vendor} {'.'.join(map(str, version))}"
             yield finding.fine("launcher", f"{self._launcher.name}: {ranks} ranks of {library} on {where}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ringreduce.diagnostics.report.analysis import NEGOTIATION, OWN_WORK, TRANSFER, USES, WAITING, Analysis
 from ringreduce.diagnostics.words import amount, columns, duration
-from ringreduce.errors import name_ranks, printable
+from ringreduce.errors import name_hosts, name_ranks, printable
 
 _MOST_RANKS = 16
 _MOST_OPERATIONS = 10
@@ -92,7 +92,7 @@ class Summary:
             return "none."
         delay = sum(self._accounts[rank].delay_caused for rank in late)
         last = sum(self._accounts[rank].times_last for rank in late)
-        hosts = ", ".join(list(dict.fromkeys(map(self._host, late)))[:4])
+        hosts = name_hosts(map(self._host, late))
         it, its = ("it", "its") if len(late) == 1 else ("them", "their")
         return (
             f"{name_ranks(late)} on {hosts}, last in {last:,} of {self.analysis.shared_calls:,} calls. The "
