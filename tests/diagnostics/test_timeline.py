@@ -221,10 +221,12 @@ def test_a_full_disk_is_reported_once_and_the_file_stays_whole(tmp_path):
         import resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
         hvd.allreduce(np.ones(1), name="first")
-        for _ in range(3):
-            time.sleep(0.4)
+        while '"cat":"tensor","ph":"X","pid":1,' not in open(TRACE).read():
+            time.sleep(0.01)
+        for _ in range(2):
             for _ in range(200):
                 hvd.allreduce(np.ones(1))
+            time.sleep(0.4)
     """
     said = succeeds(record(tmp_path / "t", 2, source))
     assert said.count("ringreduce rank") == 1 and "cannot be written: File too large" in said
