@@ -219,13 +219,13 @@ def test_a_disk_that_stalls_costs_events_and_neither_memory_nor_the_job(tmp_path
 def test_a_full_disk_is_reported_once_and_the_file_stays_whole(tmp_path):
     source = """
         import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
         hvd.allreduce(np.ones(1), name="first")
-        while '"cat":"tensor","ph":"X","pid":1,' not in open(TRACE).read():
+        while open(TRACE).read().count('"cat":"tensor"') < 2:
             time.sleep(0.01)
+        room = os.path.getsize(TRACE) + 200  # For a part of the next operation.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         for _ in range(2):
-            for _ in range(200):
-                hvd.allreduce(np.ones(1))
+            hvd.allreduce(np.ones(1))
             time.sleep(0.4)
     """
     said = succeeds(record(tmp_path / "t", 2, source))
