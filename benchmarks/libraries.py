@@ -49,9 +49,8 @@ class HorovodApi(Library):
         return interfaces.CuPy(arrays, team.rank) if name == "cupy" else interfaces.NumPy(arrays)
 
     def ways_to_call(self, work: Collective, interface: Interface) -> dict[Way, Call]:
-        if self.name == HOROVOD and (
-            not hasattr(self.hvd, work.function) or work.dtype in ("bfloat16", "bool")
-        ):
+        reducible = work.dtype not in ("bfloat16", "bool", "uint8") or work.kind not in calls.REDUCING
+        if self.name == HOROVOD and not (reducible and hasattr(self.hvd, work.function)):
             return {}
         call = calls.horovod_api(work, interface.api, dict(self._options))
         return {"": calls.through_copies(work, call) if self.name == HOROVOD else call}

@@ -26,7 +26,7 @@ TOKENS = 16
 POWERSGD_RANK, POWERSGD_START = 4, 2
 CAN_FUSE = torch.__version__ >= "2.4"  # On the CPU.
 # How far a run's change of the weights may be from the reference's, as a share of it. No change is 1.
-TOLERANCE, LOW_RANK_TOLERANCE = 0.02, 0.9
+TOLERANCE, LOW_RANK_TOLERANCE = 0.02, 0.75
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class TrainingLoop(Workload):
 
     Afterwards a plain model takes the same steps from the same weights, on all ranks' data. The two must have
     moved alike, and all ranks must have the same weights. PowerSGD sends a part of each matrix's gradient and
-    owes the rest, so it sees the same data on every step, and its matrices only have to go the same way.
+    owes the rest, so it sees the same data on every step, and is judged by all its steps since the warm-up.
     """
 
     model: type[Model]
@@ -146,15 +146,16 @@ class TrainingLoop(Workload):
         low_rank = self.recipe.compression == "powersgd"
         shape = 1, 2, team.size, TOKENS, self.model.width
         batches = [torch.randn(shape)] * self.steps
-        while True:
-            _copy_weights(plain, replica)
-            before = _weights(replica)
+        for number in itertools.count():
+            if number < 2 or not low_rank:
+                _copy_weights(plain, replica)
+                before = _weights(replica)
             batches = batches if low_rank else [torch.randn(shape) for _ in batches]
             own = [batch[:, :, team.rank, None] for batch in batches]
             seconds = team.time(functools.partial(_steps, wrapped, optimizer, own))
             _steps(plain, reference, batches)
-            tolerances = TOLERANCE, LOW_RANK_TOLERANCE if low_rank else TOLERANCE
-            for start, found, expected, most in zip(before, _weights(replica), _weights(plain), tolerances):
+            most = LOW_RANK_TOLERANCE if low_rank else TOLERANCE
+            for start, found, expected in zip(before, _weights(replica), _weights(plain)):
                 error = float((found - expected).norm() / (expected - start).norm())
                 team.check(error < most, f"weights off by {error:.1%} of the reference's change")
                 team.check(torch.allclose(found, team.mean(found), 1e-6, 1e-8), "weights unlike its peers'")
