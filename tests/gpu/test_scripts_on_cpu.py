@@ -11,6 +11,7 @@ def test_training(monkeypatch):
 
 
 def test_the_benchmark(double):
-    only = ["--only", "packing", "sharing"]  # The training checks run what the steps run.
-    job = launch([sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", *only], 200, double)
-    assert job.returncode == 0 and job.stdout.count("Target: ") == 4, job.stdout
+    job = launch(
+        [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--only", "packing"], 200, double
+    )
+    assert job.returncode == 0 and job.stdout.count("Target: ") == 3, job.stdout

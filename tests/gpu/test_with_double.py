@@ -8,9 +8,10 @@ from tests.gpu import killed
 from tests.gpu.more_routes import CHECKS
 from tests.support.launch import run_checks, run_script
 
-# What needs only one route, to keep these tests short.
-ONCE = "check_bad_input or check_coordination or every_op or exact_at_the_limits or scaling_gives"
+# To keep these tests short, NCCL takes the whole suite, and each other route what concerns transports.
+GENERAL = "bad_input or coordination or exact_at_the_limits or scaling_gives or (every_ and int)"
 KERNELS = "test_packing or in_vectors or narrowing"
+OTHERS = "ipc-cupy or staged-cupy or hierarchical-cupy"
 
 
 @pytest.mark.parametrize(
@@ -18,14 +19,8 @@ KERNELS = "test_packing or in_vectors or narrowing"
     [
         (1, "(default-cupy or nccl-cupy) and (every_op or every_dtype) and float32"),
         (2, "default-cupy and (many_slots or check_kernels or late)"),
-        (
-            3,
-            f"(nccl-cupy or ipc-cupy or (staged-cupy or hierarchical-cupy) and not ({ONCE})) and not ({KERNELS})",
-        ),
-        (
-            4,
-            "equal_hosts-cupy and (reducescatter or allgather or broadcast or magnitude) and not every_dtype",
-        ),
+        (3, f"(nccl-cupy or ({OTHERS}) and not ({GENERAL})) and not ({KERNELS})"),
+        (4, "equal_hosts-cupy and (reducescatter or allgather or broadcast or magnitude)"),
     ],
     ids=["alone", "full_steps", "small_steps", "equal_hosts"],
 )
