@@ -140,14 +140,13 @@ def system_mpi(name: str, library: str, env: Environment) -> str:
     path = SYSTEM_LIBRARIES / library
     expect(path.exists(), f"{path} is missing: apt-get install openmpi-bin mpich")
     env.add(env.wheel(), env.torch, "pytest", "ml_dtypes")
-    train = partial(env.train, mpi_in=SYSTEM_LIBRARIES, RINGREDUCE_TRANSPORT="ring")
+    train = partial(env.train, mpi_in=path.resolve(), RINGREDUCE_TRANSPORT="ring")
     train(f"mpiexec.{name}", "-n", 2, env.python, OMPI_MCA_rmaps_base_oversubscribe="1")
-    env.pip("uninstall", "--yes", "openmpi")
-    if name == "mpich":  # Of the two, it is found first.
-        train()
-    env.add("openmpi")
     facts = train(MPI4PY_LIBMPI=library)
     passed = env.check(2, "tests/behaviour", "-k", "ring and numpy", MPI4PY_LIBMPI=library)
+    if name == "openmpi":  # Where both are installed, it is found first.
+        env.pip("uninstall", "--yes", "openmpi")
+        train()
     return f"{facts['mpi']}: {passed} tests"
 
 
