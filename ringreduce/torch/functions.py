@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ringreduce.collectives.broadcast import Broadcast
 from ringreduce.collectives.objects import allgather_object, broadcast_object
-from ringreduce.errors import MismatchError, name_ranks
+from ringreduce.errors import MismatchError, rank_table
 from ringreduce.process_sets import ProcessSet, global_process_set
 from ringreduce.torch.tensors import TENSORS
 
@@ -139,11 +139,9 @@ def _name_the_difference(tensors: Mapping[Any, torch.Tensor], process_set: Proce
     own = {name: f"{each.dtype} {tuple(each.shape)} on {each.device.type}" for name, each in tensors.items()}
     everyones = allgather_object(own, "broadcast_parameters", process_set)
     for name in dict.fromkeys(name for theirs in everyones for name in theirs):
-        holders: dict[str, list[int]] = {}
-        for rank, theirs in zip(process_set.ranks or (), everyones, strict=True):
-            holders.setdefault(theirs.get(name, "missing"), []).append(rank)
-        if len(holders) > 1:
-            rows = "".join(f"\n  {name_ranks(ranks)}  {what}" for what, ranks in holders.items())
+        said = [theirs.get(name, "missing") for theirs in everyones]
+        if len(set(said)) > 1:
+            rows = rank_table(zip(process_set.ranks or (), said, strict=True))
             cure = "Build the same model on every rank."
-            return f"broadcast_parameters: the ranks disagree on {name!r}.{rows}\n{cure}"
+            return "\n".join([f"broadcast_parameters: the ranks disagree on {name!r}.", *rows, cure])
     return None

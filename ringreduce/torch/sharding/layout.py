@@ -67,7 +67,8 @@ class Layout:
         step = _VECTOR // math.gcd(_VECTOR, parameter.numel() // rows)
         step = step if step * parameter.nbytes / rows <= fair * _SLACK else 1
         step_bytes = step * parameter.nbytes // rows
-        parts, start = [], 0
+        parts: list[Part] = []
+        start = 0
         for rank in takers:
             wanted = step * max(math.ceil((fair - self._loads[rank]) / step_bytes), 1)
             length = rows - start if rank == takers[-1] else min(wanted, rows - start)
