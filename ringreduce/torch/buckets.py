@@ -15,11 +15,8 @@ from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.signature import Signature
 from ringreduce.torch.gradient import Gradient
 from ringreduce.torch.powersgd import Exchange
-from ringreduce.torch.tensors import TENSORS, plain_addresses
-
-# A bucket costs some tens of microseconds of Python. A small one starts sooner and leaves less to wait
-# for after backward, which matters where transfers are slow and overlap with it.
-_SMALL, _LARGE = 2 << 20, 16 << 20
+from ringreduce.torch.tensors import TENSORS, memory_order, plain_addresses
+from ringreduce.transports import defaults
 
 _FACTS = attrgetter("dtype", "nbytes", "is_cpu")
 
@@ -35,7 +32,7 @@ class Bucket:
         self._exchange: Exchange | None = None
         self._compressed: list[tuple[Any, ...]] = []  # A tensor, and what compress() made of it.
         self._name = f"gradients from number {gradients[0].number}"
-        self._orders = {each: order for each in gradients if (order := _memory_order(each.parameter()))}
+        self._orders = {each: order for each in gradients if (order := memory_order(each.parameter()))}
         self._purpose = self._describe(gradients)
         for gradient in gradients:
             gradient.bucket = self
@@ -128,7 +125,7 @@ def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int, overlap_on_
         kind = gradient.policy, parameter.dtype, parameter.device.type
         filling.setdefault(kind, []).append(gradient)
         sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
-        limit = bucket_bytes or (_SMALL if parameter.is_cpu and overlap_on_cpu else _LARGE)
+        limit = bucket_bytes or defaults.bucket_bytes(parameter.is_cpu and overlap_on_cpu)
         # PowerSGD sends little and travels twice, so its cost is in the number of buckets.
         if sizes[kind] >= limit and not gradient.policy.low_rank:
             full.append(filling.pop(kind))
@@ -138,10 +135,3 @@ def plan(in_order_of_arrival: Iterable[Gradient], bucket_bytes: int, overlap_on_
         Bucket(each, (always or not each[0].parameter().is_cpu) and not each[0].policy.low_rank)
         for each in (*full, *filling.values())
     ]
-
-
-def _memory_order(parameter: torch.Tensor) -> tuple[int, ...]:
-    """The permutation that spares a channels_last gradient its copy; empty if none is needed."""
-    if parameter.is_contiguous():
-        return ()
-    return tuple(sorted(range(parameter.dim()), key=parameter.stride, reverse=True))

@@ -55,6 +55,7 @@ class Distribution:
         self._release: Callable[[], object] = lambda: None
         self._before_adasum: list[torch.Tensor] | None = None
         _distributions.add(self)
+        weakref.finalize(self, policy.feedback.memories.clear)  # Parameters keep the policy alive.
 
     def refresh(self, dormant: bool = False) -> Hooks | None:
         """Look afresh at the parameters, and at the job, which may have been started again.

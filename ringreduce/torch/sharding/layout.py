@@ -62,8 +62,8 @@ class Layout:
         if not self._may_cut or parameter.numel() <= _VECTOR:
             return [Part(takers[0])]
         # The axis that is outermost in memory, so that each part is contiguous.
-        axis = max(range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)))
-        rows = parameter.size(axis)
+        axis = max(range(parameter.dim()), key=lambda d: (parameter.shape[d] > 1, parameter.stride(d)))
+        rows = parameter.shape[axis]
         step = _VECTOR // math.gcd(_VECTOR, parameter.numel() // rows)
         step = step if step * parameter.nbytes / rows <= fair * _SLACK else 1
         step_bytes = step * parameter.nbytes // rows
