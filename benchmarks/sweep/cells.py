@@ -187,7 +187,14 @@ TRAINING = [
     fit("jax", KERAS_JAX),
 ]
 
-# These are launches themselves, so they have no workload: see start_up.py.
-START_UP = [cell("launcher.first_step", None, patience=120)]
+
+class Launch(Workload):
+    """No worker runs it, since it is a launch itself: see start_up.py."""
+
+    def ways(self, library: Any, team: Any) -> dict[Any, Any]:
+        return {}
+
+
+START_UP = [cell("launcher.first_step", Launch(), patience=120)]
 
 CELLS = COLLECTIVES + FEATURES + TRAINING
