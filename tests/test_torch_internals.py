@@ -54,3 +54,18 @@ def test_changes_in_place_and_hooks_are_counted():
     assert internals.version(tensor) < internals.version(tensor.add_(1))
     tensor.requires_grad_().register_post_accumulate_grad_hook(print)
     assert internals.accumulation_hooks(tensor) == 1
+
+
+def test_our_step_hook_runs_before_the_users():
+    optimizer, order = torch.optim.SGD([torch.ones(1)], 0.1), []
+    optimizer.register_step_post_hook(lambda *_: order.append("user"))
+    with internals.first_after_step(optimizer, lambda *_: order.append("ours")):
+        optimizer.step()
+    optimizer.step()
+    assert order == ["ours", "user", "user"]
+
+
+def test_children_are_listed_as_often_as_they_occur():
+    norm = torch.nn.BatchNorm2d(1)
+    assert internals.children(torch.nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
+    assert isinstance(norm, internals.BatchNorm)

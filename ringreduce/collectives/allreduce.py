@@ -13,7 +13,7 @@ from ringreduce.collectives.framework import Description, Framework
 from ringreduce.collectives.operands import SameShapeRequest, signature_of
 from ringreduce.coordinator.signature import Signature
 from ringreduce.dtypes import DTYPES
-from ringreduce.transports.cuda.flight import Flight
+from ringreduce.transports.cuda.flight import Flight, Stream
 from ringreduce.transports.group import Group
 from ringreduce.transports.protocol import Memory, cut
 
@@ -76,13 +76,17 @@ class Allreduce(SameShapeRequest):
 
 
 class RepeatedAllreduce(Allreduce):
-    """In place, on CPU tensors that the caller knows to fit an earlier signature and not to overlap."""
+    """In place, on tensors that the caller knows to fit an earlier signature and not to overlap."""
 
     _in_place = True
 
-    def __init__(self, signature: Signature, tensors: list[Any], addresses: list[int]) -> None:
+    def __init__(
+        self, signature: Signature, tensors: list[Any], addresses: list[int], streams: Sequence[Stream]
+    ) -> None:
         self.signature, self.result = signature, tensors
         self.sources = self.targets = addresses
+        if streams:
+            self.flight = Flight(streams)
 
     def write_back(self) -> None:
         pass

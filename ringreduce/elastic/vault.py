@@ -12,6 +12,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from ringreduce import memfd
 from ringreduce.elastic.layout import HEADER_BYTES, Damaged, Header
 
 VARIABLE = "RINGRUN_VAULT"
@@ -68,7 +69,7 @@ class Vault:
 
     @classmethod
     def create(cls) -> Vault:
-        return cls([os.memfd_create("ringreduce-commit") for _ in range(1 + _SLOTS)])
+        return cls([memfd.create("ringreduce-commit") for _ in range(1 + _SLOTS)])
 
     @classmethod
     def open(cls, address: str) -> Vault:

@@ -94,9 +94,10 @@ class Bucket:
         whole = len(tensors) == len(self.gradients)
         facts = [policy.op, policy.predivide, wire, *map(_FACTS, tensors)]
         if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
-            return RepeatedAllreduce(self._last[1], tensors, addresses)
+            streams = () if tensors[0].is_cpu else TENSORS.streams(tensors)
+            return RepeatedAllreduce(self._last[1], tensors, addresses, streams)
         request = self._make_request(tensors, wire or "", coordinator)
-        if whole and request.flight is None and not any(map(torch.is_complex, tensors)):
+        if whole and len(request.signature.kinds) == 1 and not any(map(torch.is_complex, tensors)):
             self._last = facts, request.signature
         return request
 

@@ -7,6 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.hooks import RemovableHandle
+
+BatchNorm = _BatchNorm  # The base of those for each number of dimensions.
 
 # Differs for each call of backward(), re-entrant ones too.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
@@ -34,3 +38,14 @@ version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 def accumulation_hooks(parameter: torch.Tensor) -> int:
     return len(parameter._post_accumulate_grad_hooks or ())
+
+
+def first_after_step(optimizer: Any, hook: Callable[..., None]) -> RemovableHandle:
+    """A step hook that runs before the user's."""
+    handle: RemovableHandle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+# By name. Unlike named_children(), it lists a module as often as it occurs.
+children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")

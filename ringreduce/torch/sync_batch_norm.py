@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.torch.internals import BatchNorm, children
 from ringreduce.torch.mpi_ops import allreduce
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """Takes input of any shape (N, C, ...). Ranks count by the size of their batch, which may be 0."""
 
     def __init__(
@@ -36,12 +36,12 @@ class SyncBatchNorm(_BatchNorm):
         cls, module: M, process_set: ProcessSet = global_process_set
     ) -> M | SyncBatchNorm:
         """Replace every batch norm in `module`. The parameters stay the same objects."""
-        if not isinstance(module, _BatchNorm):
-            for name, child in list(module._modules.items()):
+        if not isinstance(module, BatchNorm):
+            for name, child in list(children(module).items()):
                 if child is not None:
                     setattr(module, name, cls.convert_sync_batchnorm(child, process_set))
             return module
-        if type(module).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, cls.forward):
+        if type(module).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward, cls.forward):
             raise TypeError(
                 f"convert_sync_batchnorm: {type(module).__name__} has a forward() of its own, which "
                 "would be lost. Make it a subclass of ringreduce.torch.SyncBatchNorm instead."

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 Task = Generator[list["Request"], None, None]
 
-# Larger segments spend less time in Python; smaller ones fill the pipeline sooner and stay in cache.
-_SEGMENT_BYTES = 256 << 10
 # Enough in flight to hide MPI's handshake for each message on a link with a millisecond of delay.
 _TRACKS = 8
 
@@ -53,7 +51,7 @@ class Track:
 class Pipeline:
     def __init__(self, wire: Wire, segment_bytes: int) -> None:
         self.wire = wire
-        self.segment_bytes = (segment_bytes or _SEGMENT_BYTES) // LARGEST_ELEMENT * LARGEST_ELEMENT
+        self.segment_bytes = segment_bytes // LARGEST_ELEMENT * LARGEST_ELEMENT
         self._tracks = [Track(wire, FIRST_TRACK_TAG + i, self.segment_bytes) for i in range(_TRACKS)]
 
     def run_one(self, start: Callable[[Track], Task]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ringreduce import memfd
 from ringreduce.mpi import devices, launchers, tuning
 from ringreduce.mpi.library import Vendor
 from ringreduce.transports.topology import Topology
@@ -91,7 +92,7 @@ def _own_addresses() -> list[str]:
 
 def _spawn(plan: Plan) -> None:
     """As nobody's child, and in a session of its own: what stops or kills a rank must not reach it."""
-    with open(os.memfd_create("warden's plan"), "w+b") as file:  # Arguments are public, and it has a secret.
+    with open(memfd.create("warden's plan"), "w+b") as file:  # Arguments are public, and it has a secret.
         file.write(encode(plan))
         file.seek(0)
         descriptors = [file.fileno(), plan.local_listener, *filter(None, [plan.network_listener])]

@@ -10,14 +10,9 @@ from torch.optim import Optimizer
 
 from ringreduce.collectives.broadcast import Publish
 from ringreduce.coordinator.coordinator import Coordinator
+from ringreduce.torch import internals
 from ringreduce.torch.sharding.layout import Layout
 from ringreduce.torch.tensors import TENSORS, memory_order
-
-
-def first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
-    handle = optimizer.register_step_post_hook(hook)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
-    return handle
 
 
 class Step:
@@ -39,7 +34,10 @@ class Step:
 
     def run(self, original_step: Callable[[], Any]) -> Any:
         optimizer = self._optimizer
-        with optimizer.register_step_pre_hook(self._before), first_after_step(optimizer, self._after):
+        with (
+            optimizer.register_step_pre_hook(self._before),
+            internals.first_after_step(optimizer, self._after),
+        ):
             try:
                 return original_step()
             finally:

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ringreduce.errors import RingreduceError, name_ranks
+from ringreduce.errors import RingreduceError, by_value, name_ranks
 from ringreduce.settings import Settings
+from ringreduce.transports import defaults
 from ringreduce.transports.cuda import communicator, ipc, temporaries
 from ringreduce.transports.cuda.alone import Alone
 from ringreduce.transports.cuda.flight import Flight
@@ -101,11 +102,8 @@ class Route:
         failed, number = largest(self._group.cpu, [problem is not None, number])
         if not failed:
             return number
-        sufferers: dict[str, list[int]] = {}
-        for rank, text in zip(self._group.ranks, self._gather(problem and _describe(problem)), strict=True):
-            if text:
-                sufferers.setdefault(text, []).append(rank)
-        lines = (f"on {name_ranks(ranks)}: {text}" for text, ranks in sufferers.items())
+        told = zip(self._group.ranks, self._gather(problem and _describe(problem)), strict=True)
+        lines = (f"on {name_ranks(ranks)}: {text}" for text, ranks in by_value(told).items() if text)
         raise Refused("\n".join(lines)) from problem
 
     def _gather(self, value: object) -> list[Any]:
@@ -182,7 +180,7 @@ class Route:
         local = Nccl(gpu, self._communicator, rank, size, step)
         if self._comm is None or len(topology.hosts) == 1:
             return local
-        pipeline = Pipeline(Wire(self._comm), self._settings.segment_bytes)
+        pipeline = Pipeline(Wire(self._comm), self._settings.segment_bytes or defaults.SEGMENT)
         return NcclAndRing(gpu, self._group.cpu, local, pipeline, topology, step)
 
 
