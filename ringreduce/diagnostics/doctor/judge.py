@@ -80,7 +80,7 @@ def _gpus(host: Host) -> Iterator[Finding]:
     elif host.gpus and len(host.ranks) > len(host.gpus):
         yield warning(
             "GPUs",
-            f"{len(host.ranks)} ranks share {len(host.gpus)} of them, so they take turns, and NCCL is not used",
+            f"{len(host.ranks)} ranks share {len(host.gpus)} of them, so they take turns, without NCCL",
             "Start one rank for each GPU.",
         )
 
