@@ -19,6 +19,7 @@ struct Stretch {
   const Term* terms;
   size_t term_count;
   size_t bytes;
+  const char* next = nullptr;  // What to fetch into the cache meanwhile, at the same pace.
 };
 
 using Kernel = void (*)(Stretch, Reduction);
@@ -186,7 +187,7 @@ size_t Reduction::element_size() const {
   return kSizes[static_cast<size_t>(element)];
 }
 
-void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how) {
+void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how, const Buffer& next) {
   if (terms.empty()) throw std::invalid_argument("nothing to combine");
   for (const Term& term : terms) {
     if (term.values.size() < target.size()) throw std::invalid_argument("a term is shorter than the target");
@@ -205,7 +206,8 @@ void combine(const Buffer& target, const std::vector<Term>& terms, const Reducti
       sources[i] = in.data;
       out.size = std::min(out.size, in.size);
     }
-    kernel({out.data, sources.data(), terms.data(), terms.size(), out.size}, how);
+    const char* ahead = at < next.size() ? next.run(at).data : nullptr;
+    kernel({out.data, sources.data(), terms.data(), terms.size(), out.size, ahead}, how);
     at += out.size;
   }
 }

@@ -34,8 +34,10 @@ struct Term {
   double weight = 1;  // In sums of floats: undoes the divisor of an earlier, partial average.
 };
 
-// Terms are taken in order. `target` may be one of them.
-void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how);
+// Terms are taken in order. `target` may be one of them. `next` is what the caller will read afterwards:
+// where the terms are in some cache, memory is idle, and can deliver that meanwhile.
+void combine(const Buffer& target, const std::vector<Term>& terms, const Reduction& how,
+             const Buffer& next = {nullptr, 0});
 
 // Packed values are those of `how.element` in the 16 bits of `how.wire`, in contiguous memory: see packing.h.
 size_t packed_size(size_t bytes, const Reduction& how);

@@ -51,10 +51,11 @@ SharedGroup::SharedGroup(char* memory, size_t rank, size_t size, size_t slot_byt
 }
 
 template <class From>
-void SharedGroup::reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how) {
+void SharedGroup::reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how,
+                         const Buffer& next) {
   terms_.clear();
   for (size_t peer = 0; peer < size_; ++peer) terms_.push_back({peer == rank_ ? own : from(peer)});
-  combine(target.slice(0, own.size()), terms_, how);
+  combine(target.slice(0, own.size()), terms_, how, next);
 }
 
 void SharedGroup::allreduce(const Buffer& source, const Buffer& target, const Reduction& how) {
@@ -83,7 +84,8 @@ void SharedGroup::reducescatter(const std::vector<Buffer>& parts, const Buffer& 
     }
     trade();
     auto from = [&](size_t peer) { return cell(peer); };
-    reduce(parts[rank_].slice(at, cell_bytes_), from, target.slice(at, cell_bytes_), how);
+    Buffer next = parts[(rank_ + 1) % size_].slice(at + cell_bytes_, cell_bytes_);
+    reduce(parts[rank_].slice(at, cell_bytes_), from, target.slice(at, cell_bytes_), how, next);
   }
 }
 

@@ -64,7 +64,8 @@ class SharedGroup {
   size_t largest_note() const;
   void check_one_per_rank(const std::vector<Buffer>& parts) const;
   template <class From>
-  void reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how);
+  void reduce(const Buffer& own, From from, const Buffer& target, const Reduction& how,
+              const Buffer& next = {nullptr, 0});
 
   void arrive();
   bool await(double timeout);

@@ -6,6 +6,7 @@ class Tiles {
   using Wide = typename Lanes<T>::Wide;
   using V = Vector<Wide>;
   static constexpr size_t kLanes = VECTOR_BYTES / sizeof(Wide), kRegisters = 4, kLength = kRegisters * kLanes;
+  static constexpr size_t kCacheLine = 64;
   static constexpr bool kFloat = std::is_floating_point_v<Wide>;
   static constexpr Wide kLargest = Lanes<T>::kLargest;
 
@@ -18,7 +19,12 @@ class Tiles {
     Tiles tiles(in, how);
     T* target = reinterpret_cast<T*>(in.target);
     size_t count = in.bytes / sizeof(T), at = 0;
-    for (; at + kLength <= count; at += kLength) store(target + at, tiles.template result<true>(at, kLength));
+    for (; at + kLength <= count; at += kLength) {
+      for (size_t line = 0; in.next && line < kLength * sizeof(T); line += kCacheLine) {
+        __builtin_prefetch(in.next + at * sizeof(T) + line, 0, 2);
+      }
+      store(target + at, tiles.template result<true>(at, kLength));
+    }
     if (at < count) {
       T padded[kLength];
       store(padded, tiles.template result<false>(at, count - at));
