@@ -15,8 +15,11 @@ from ringreduce.elastic.objects import ObjectState
 from ringreduce.elastic.sampler import ElasticSampler
 from ringreduce.torch.elastic import stored
 from ringreduce.torch.optimizer import Distributed
+from ringreduce.torch.order import in_own_order, names_by_group
 
 Registry = list[tuple[type, type[StateHandler]]]
+
+_NAMES = "names of the parameters"  # A key in commits, so a stored format.
 
 stored.register()
 
@@ -46,6 +49,14 @@ class OptimizerStateHandler(StateDictHandler):
     def gather(self, wanted: bool) -> None:
         if isinstance(self.value, Distributed):
             self.value._distribution.consolidate(wanted)
+
+    def state_dict(self) -> Any:
+        """An optimizer built from a set has another order on each rank, and in each launch."""
+        return {**self.value.state_dict(), _NAMES: names_by_group(self.value)}
+
+    def load_state_dict(self, stored: Any) -> None:
+        stored = dict(stored)
+        self.value.load_state_dict(in_own_order(stored, stored.pop(_NAMES, ()), self.value))
 
 
 class SamplerStateHandler(StateDictHandler):
