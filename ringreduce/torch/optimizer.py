@@ -62,6 +62,11 @@ def DistributedOptimizer(
         )
     original = type(optimizer).__bases__[1] if isinstance(optimizer, Distributed) else type(optimizer)
     grain = grain_of(original, shard, rank) if shard else None
+    if shard and any(isinstance(each, Optimizer) for each in vars(optimizer).values()):
+        raise ValueError(
+            f"rank {rank}: {original.__name__} cannot be sharded: it steps through another optimizer, "
+            "which has a state of its own. Wrap that one instead, or leave shard=False."
+        )
     names = _names(named_parameters, parameters_of(optimizer))
     policy = Policy(op, compression, gradient_predivide_factor, _passes(backward_passes_per_step), names)
     distributed = _distribute(optimizer, policy, process_set, grain)

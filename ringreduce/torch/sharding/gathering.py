@@ -58,7 +58,7 @@ class Gather(Request):
         parameters = list(request._layout.parts)
         for device in {each.device for each in parameters if each.is_cuda}:
             torch.cuda.synchronize(device)  # This may be another thread, with another stream.
-        others = {key: value for key, value in request._state.items() if not isinstance(key, torch.Tensor)}
+        others = {key: value for key, value in request._state.items() if key not in request._layout.parts}
         whole = Gathered(defaultdict(dict, others), set())
         some, size = [], 0
         for parameter in parameters:

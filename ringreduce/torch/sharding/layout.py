@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 # Cuts fall between whole vectors of the processor, so that each element is rounded as without them.
 _VECTOR = 64
@@ -35,28 +36,48 @@ class Layout:
         self.rank, self.ranks = rank, ranks
         self.parts: dict[torch.Tensor, list[Part]] = {}
         self._may_cut = may_cut
-        self._shapes_when_cut: list[tuple[torch.Tensor, torch.Size]] = []
+        self.cut: dict[torch.Tensor, torch.Size] = {}  # With the shapes that they had then.
         self._loads = [0] * ranks
+        self._away = WeakIdKeyDictionary()
+
+    def undealt(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        new = dict.fromkeys(each for each in parameters if each not in self.parts)
+        return [each for each in new if each not in self._away] if self._away else list(new)
+
+    def follow(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Let go of those that have left the optimizer, and take back those that have returned."""
+        listed = dict.fromkeys(parameters)
+        for parameter in self.parts.keys() - listed.keys():
+            self._away[parameter] = self.parts.pop(parameter), self.cut.pop(parameter, None)
+        for parameter in [each for each in listed if each in self._away] if self._away else ():
+            self.parts[parameter], shape = self._away.pop(parameter)  # Its state may still be in shares.
+            self.cut.update({parameter: shape} if shape else {})
 
     def deal(self, parameters: Sequence[torch.Tensor]) -> None:
         """The largest first, each to the rank that has least. Few have to be cut."""
+        self._loads = [0] * self.ranks
+        for parameter in self.parts:
+            self._count(parameter)
         fair = (sum(self._loads) + sum(each.nbytes for each in parameters)) / self.ranks
         for parameter in sorted(parameters, key=lambda each: -each.nbytes):
             takers = sorted(range(self.ranks), key=self._loads.__getitem__)
             parts = self.parts[parameter] = self._cut(parameter, takers, fair)
-            for part in parts:
-                self._loads[part.rank] += part.of(parameter).nbytes
+            self._count(parameter)
             if len(parts) > 1:
-                self._shapes_when_cut.append((parameter, parameter.shape))
+                self.cut[parameter] = parameter.shape
 
     def still_fits(self) -> bool:
-        return all(parameter.shape == shape for parameter, shape in self._shapes_when_cut)
+        return all(parameter.shape == shape for parameter, shape in self.cut.items())
 
     def own(self, parameter: torch.Tensor) -> Part | None:
         for part in self.parts.get(parameter, ()):
             if part.rank == self.rank:
                 return part
         return None
+
+    def _count(self, parameter: torch.Tensor) -> None:
+        for part in self.parts[parameter]:
+            self._loads[part.rank] += part.of(parameter).nbytes
 
     def _cut(self, parameter: torch.Tensor, takers: list[int], fair: float) -> list[Part]:
         if not self._may_cut or parameter.numel() <= _VECTOR:

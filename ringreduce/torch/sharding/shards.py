@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ from ringreduce.torch.sharding.optimizers import ELEMENTS
 
 _DIFFER = "The ranks have different states of a sharded optimizer."
 _CURE = "Load the checkpoint on every rank, or call broadcast_optimizer_state() after loading it."
+_TO_EDIT = (
+    "To edit optimizer.state, first make it whole on every rank: consolidate_state_dict(to=None), then "
+    "load_state_dict(state_dict())."
+)
 
 
 class _Agreement(Request):
@@ -62,15 +67,12 @@ class Shards:
                 f"step() on rank {group.job_rank}: a sharded optimizer can neither be differentiable nor "
                 "follow a parameter that changes its shape. Make a new optimizer, or leave shard=False."
             )
-        state, dealt = optimizer.state, layout.parts
-        new = [
-            each for each in parameters if each not in dealt and (each.grad is not None or state.get(each))
-        ]
-        if new:
-            _check_apart([*dealt, *new])
-            layout.deal(list(dict.fromkeys(new)))
-            for parameter in dict.fromkeys(new):
-                _keep_own_rows(state, parameter, layout)
+        state = optimizer.state
+        if new := [each for each in layout.undealt(parameters) if each.grad is not None or state.get(each)]:
+            _check_apart([*layout.parts, *new])
+            layout.deal(new)
+        for parameter in (*new, *layout.cut):  # The user may have assigned a whole state since.
+            _keep_own_rows(state, parameter, layout)
         self.layout = layout
         return layout
 
@@ -110,23 +112,52 @@ class Shards:
         """Collective. The replica check cannot see that states differ: all ranks get the same weights."""
         self.check_place(coordinator.group.rank, coordinator.group.size)
         for last_try in (False, True):
-            request = _Agreement("its share" if self.layout else _describe(optimizer.state, parameters))
+            undealt = self.layout.undealt(parameters) if self.layout else parameters
+            misfit = self._misfit(optimizer.state, undealt)
+            request = _Agreement(misfit or self._describe(optimizer.state, undealt))
             try:
                 coordinator.run(request, label)
                 break
             except MismatchError as error:
-                if last_try:
-                    raise MismatchError("\n".join([_DIFFER, *str(error).splitlines()[1:-1], _CURE])) from None
-                if self._gathered:  # The others may have loaded what this rank gathered.
+                if last_try and not misfit:
+                    table = str(error).splitlines()[1:-1]
+                    raise MismatchError("\n".join([_DIFFER, *table, _CURE, _TO_EDIT])) from None
+                if self._gathered and not last_try:  # The others may have loaded what this rank gathered.
                     self.make_whole(optimizer)
+        if misfit:
+            raise ValueError(
+                f"rank {runtime.rank()}: a sharded optimizer has {misfit}. If the optimizer keeps it so, "
+                f"pass shard='parameters'. {_TO_EDIT}"
+            )
+        if self.layout and not request.short_handed:  # A rank that has joined cannot do the same.
+            self.layout.follow(parameters)
         return request
 
+    def _describe(self, state: State, undealt: Sequence[torch.Tensor]) -> str:
+        held = [values for values in map(state.get, undealt) if values]
+        if self.layout and not held:
+            return "its share"
+        samples = [(key, _sample(values[key])) for values in held for key in sorted(values, key=str)]
+        digest = zlib.crc32(ascii(samples).encode())
+        whole = f"the whole state of {len(held)} parameters, with the digest {digest:08x}"
+        return f"its share, and {whole}" if self.layout else whole
 
-def _describe(state: State, parameters: Sequence[torch.Tensor]) -> str:
-    held = [state.get(each, {}) for each in parameters]
-    samples = [(key, _sample(values[key])) for values in held for key in sorted(values, key=str)]
-    digest = zlib.crc32(ascii(samples).encode())
-    return f"the whole state of {sum(map(bool, held))} parameters, with the digest {digest:08x}"
+    def _misfit(self, state: State, undealt: Sequence[torch.Tensor]) -> str:
+        """State that can neither be cut into rows nor joined again. A fused kernel would not notice."""
+        layout = self.layout if self.layout and self.layout.still_fits() else None
+        for parameter in (*undealt, *(layout.cut if layout else ())) if self.grain == ELEMENTS else ():
+            part = layout.own(parameter) if layout else None
+            shapes = parameter.shape, (part.of(parameter) if part else parameter).shape
+            for key, value in state.get(parameter, {}).items():
+                if _has_elements(value) and getattr(value, "shape", None) not in shapes:
+                    return f"a state {key!r} that is no tensor of its parameter's shape, {tuple(shapes[0])}"
+        return ""
+
+
+def _has_elements(value: Any) -> bool:
+    if isinstance(value, list | tuple | deque | dict):
+        return any(map(_has_elements, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
 def _sample(value: Any) -> Any:
@@ -140,18 +171,20 @@ def _keep_own_rows(state: State, parameter: torch.Tensor, layout: Layout) -> Non
     part = layout.own(parameter)
     if part is None:
         state.pop(parameter, None)
-    elif part.axis >= 0 and parameter in state:
-        state[parameter] = {
-            key: part.of(value).clone()
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            else value
-            for key, value in state[parameter].items()
-        }
+    elif part.axis >= 0 and (values := state.get(parameter)):
+        whole = [key for key, value in values.items() if getattr(value, "shape", None) == parameter.shape]
+        if whole:
+            state[parameter] = {**values, **{key: part.of(values[key]).clone() for key in whole}}
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _check_apart(parameters: list[torch.Tensor]) -> None:
-    dense = [each for each in dict.fromkeys(parameters) if each.is_contiguous()]
-    if Buffer([each.data_ptr() for each in dense], [each.nbytes for each in dense]).overlaps_itself():
+    if Buffer([each.data_ptr() for each in parameters], list(map(_span, parameters))).overlaps_itself():
         raise ValueError(
             f"rank {runtime.rank()}: two parameters of a sharded optimizer share their memory, so one rank's "
             "update would overwrite another's. Tie weights with one Parameter, or leave shard=False."
