@@ -78,10 +78,16 @@ COLLECTIVES.allgather = allgather
         spoil + SEVERAL,
         "bench allgather -b 120 -e 240",
         f"bench -o {tmp_path}/no/file",
+        "bench -o /dev/full",
         "bench -np 5",
     )
     assert job.returncode == 1 and "Traceback" not in job.stdout, job.stdout
-    for words in ("2 elements were WRONG", "Give --output another file", "the job has 3 ranks"):
+    for words in (
+        "2 elements were WRONG",
+        "Give --output another file",
+        "No space left",
+        "the job has 3 ranks",
+    ):
         assert job.stdout.count(words) == 1, job.stdout
 
 

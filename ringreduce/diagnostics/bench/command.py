@@ -143,8 +143,14 @@ def _open(path: Path | None, files: contextlib.ExitStack) -> TextIO | None:
         file = path.open("w", encoding="utf-8")
     except OSError as error:
         raise RingreduceError(f"cannot write {path}: {error.strerror}. Give --output another file.") from None
-    files.enter_context(contextlib.suppress(OSError))  # A write that failed fails again at the close.
-    return files.enter_context(file)
+    files.callback(_close, file)
+    return file
+
+
+def _close(file: TextIO) -> None:
+    """Each line has been flushed, so this only repeats a failure, and must not hide its report."""
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def _write(line: str, output: TextIO | None) -> None:
