@@ -138,6 +138,13 @@ def test_a_job_that_ends_early_says_so(start, capsys):
     assert RANK or "ended before slot_bytes was tuned, with 2 of 17 samples" in capsys.readouterr().err
 
 
+def test_a_job_of_small_tensors_is_not_told_to_run_for_longer(start, capsys):
+    start(**QUICK)
+    hvd.allreduce(PATTERN[:9])
+    hvd.shutdown()
+    assert RANK or "not tuned: that takes CPU tensors of 64KiB or more." in capsys.readouterr().err
+
+
 def test_every_rank_hears_of_an_unwritable_log(start, tmp_path):
     with pytest.raises(RingreduceError, match=r"rank 0 cannot write the autotune log .*No such file"):
         start(**QUICK, autotune_log=tmp_path / "absent/log.csv")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ringreduce import settings
 from ringreduce.coordinator.autotune.journal import Journal
 from ringreduce.coordinator.autotune.search import DEFAULT, Search
 from ringreduce.coordinator.request import Request
@@ -121,7 +122,12 @@ class TransferTuner:
         return [getattr(way.choice, self._setting) for way in self._ways]
 
     def _abandon(self) -> None:
-        if not self.finished:
+        if self.finished:
+            return
+        self._ways = []
+        if self._journal.large_transfers:
             taken = max(map(self._search.taken, self._large), default=0)
             self._journal.cut_short(self._setting, taken, self._search.needed, "large CPU transfers")
-            self._ways = []
+        else:  # As on GPUs, where a longer run would not help.
+            least = settings.spell(_LARGE_BYTES)
+            self._journal.conclude(f"transfers were not tuned: that takes CPU tensors of {least} or more.")
