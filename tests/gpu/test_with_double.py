@@ -53,6 +53,7 @@ def test_ranks_that_share_a_gpu(double):
         cupy.cuda.interprocess.allowed = True
         assert (start("auto"), nccl.calls) == ("Ipc", [])
         assert start("nccl") == "Nccl"
+        cupy.cuda.runtime.eventQuery = lambda event: 710  # A kernel's assertion failed: no event will pass.
         hvd.shutdown()
         assert nccl.calls == ["allReduce", "destroy"], nccl.calls
     """
@@ -75,6 +76,10 @@ def test_one_ranks_problem_is_every_ranks_error_and_the_job_goes_on(double):
         libraries.importlib = types.SimpleNamespace(import_module=without_cupy) if odd else importlib
         fails(hvd.allreduce, "need CuPy.* pip install cupy-cuda13x nvidia-nccl-cu13")
         libraries.importlib = importlib
+
+        cupy.__version__ = "13.6.0" if odd else "14.0.0"
+        fails(hvd.allreduce, "need CuPy 14 or later, not 13.6.0.* pip install --upgrade cupy-cuda13x")
+        cupy.__version__ = "14.0.0"
 
         nccl.available = not odd
         fails(hvd.allreduce, "need NCCL.* pip install cupy-cuda13x nvidia-nccl-cu13")

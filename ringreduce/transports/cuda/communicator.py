@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ringreduce.errors import RingreduceError
 from ringreduce.transports.cuda.gpu import Gpu
-from ringreduce.transports.cuda.libraries import load_nccl
+from ringreduce.transports.cuda.libraries import is_pending, load_nccl
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def end(gpu: Gpu, communicator: Any) -> None:
     """Peers need what this rank has queued, and abort() would also drop what is still being sent."""
     with contextlib.suppress(RuntimeError), gpu.current():  # After a failure there is nothing to finish.
         finished = gpu.mark(gpu.stream)
-        while not finished.event.done:  # Nothing releases a stream that waits for a lost peer's event.
+        while is_pending(finished.event):  # Nothing releases a stream that waits for a lost peer's event.
             gpu.watch.check()
             time.sleep(_POLL_SECONDS)
     if gpu.watch.release(communicator):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from ringreduce._native import Buffer
 from ringreduce.errors import RingreduceError
-from ringreduce.transports.cuda.libraries import load_cupy
+from ringreduce.transports.cuda.libraries import has_context, load_cupy
 from ringreduce.transports.cuda.memory import DeviceMemory
 from ringreduce.transports.cuda.watch import Watch
 
@@ -73,7 +73,7 @@ class Gpu:
     def current(self) -> Iterator[None]:
         """A thread without a context has no device to go back to: selecting 0 would make a context there."""
         runtime = self._runtime
-        before = runtime.getDevice() if self._cupy.cuda.driver.ctxGetCurrent() else None
+        before = runtime.getDevice() if has_context(self._cupy) else None
         if before != self.device:
             runtime.setDevice(self.device)
         try:

@@ -14,6 +14,7 @@ from cupy import cuda
 from cupy.cuda import memory
 
 IS_DOUBLE = True
+__version__ = "14.2.0"
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):

@@ -95,8 +95,7 @@ class Event:
 
     @property
     def done(self):
-        stream, count = _events[self.ptr]
-        return stream.finished >= count
+        return runtime.eventQuery(self.ptr) == 0
 
     def synchronize(self):
         Stream.run_until(*_events[self.ptr])
@@ -113,6 +112,11 @@ class Device(contextlib.nullcontext):
 
 def _set_device(device):
     _thread.device = device
+
+
+def _query(event):
+    stream, count = _events[event]
+    return 0 if stream.finished >= count else 600
 
 
 def _record(event, stream):
@@ -163,6 +167,7 @@ def _fill(target, value, size, stream):
 driver = SimpleNamespace(ctxGetCurrent=lambda: int(hasattr(_thread, "device")))
 runtime = SimpleNamespace(
     deviceGetPCIBusId=lambda device: os.environ.get("SHARED_BUS_ID", f"bus {os.getpid()}"),
+    eventQuery=_query,
     eventRecord=_record,
     getDevice=lambda: getattr(_thread, "device", 0),
     getDeviceCount=lambda: int(os.environ.get("DOUBLE_DEVICES", 1)),
