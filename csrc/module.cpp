@@ -28,6 +28,19 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals()) throw nb::python_error();
 }
 
+std::vector<Buffer> by_rank(const std::vector<uintptr_t>& addresses, const std::vector<size_t>& row_sizes,
+                            const std::vector<std::vector<size_t>>& rows) {
+  std::vector<std::vector<Run>> runs(rows.at(0).size());
+  for (size_t tensor = 0; tensor < addresses.size(); ++tensor) {
+    char* start = pointer(addresses[tensor]);
+    for (size_t rank = 0; rank < runs.size(); ++rank) {
+      runs[rank].push_back({start, rows.at(tensor).at(rank) * row_sizes.at(tensor)});
+      start += runs[rank].back().size;
+    }
+  }
+  return {runs.begin(), runs.end()};
+}
+
 void bind_buffer(nb::module_& m) {
   nb::class_<Buffer>(m, "Buffer")
       .def("__init__",
@@ -44,6 +57,7 @@ void bind_buffer(nb::module_& m) {
                     for (const Buffer& buffer : buffers) buffer.append_runs(runs);
                     return Buffer(runs);
                   })
+      .def_static("by_rank", &by_rank)
       .def_prop_ro("size", &Buffer::size)
       .def_prop_ro("contiguous", &Buffer::contiguous)
       .def("overlaps_itself", &Buffer::overlaps_itself)

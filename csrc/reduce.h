@@ -17,8 +17,8 @@ enum class Element {
 
 enum class Operation { sum, min, max, product };
 
-// result = scale * (operation over the terms) / divisor. A divisor above 1 makes a sum of floats an
-// average, which never overflows on the way.
+// result = scale * (operation over the terms) / divisor. A divisor above 1 makes a sum an average, which
+// never overflows on the way. That of integers takes no scale, and all terms at once.
 struct Reduction {
   Element element;
   Operation operation;

@@ -122,8 +122,42 @@ class Tiles {
   double divisor_, scale_;
 };
 
+// Exact, and truncated toward zero. Doubles hold the sums and quotients of all but the largest integers.
 template <class T>
-Kernel find_operation(T*, Operation op) {
+void average_integers(Stretch in, Reduction how) {
+  constexpr size_t kLength = 256;
+  constexpr double kLargest = 0x1p51;
+  for (size_t at = 0, count = in.bytes / sizeof(T); at < count; at += kLength) {
+    size_t length = std::min(kLength, count - at);
+    auto term = [&](size_t index) { return reinterpret_cast<const T*>(in.sources[index]) + at; };
+    T* target = reinterpret_cast<T*>(in.target) + at;
+    double sums[kLength] = {};
+    std::make_unsigned_t<T> bits = 0;
+    for (size_t index = 0; index < in.term_count; ++index) {
+      const T* values = term(index);
+      for (size_t i = 0; i < length; ++i) {
+        sums[i] += values[i];
+        bits |= values[i] < 0 ? ~values[i] : values[i];
+      }
+    }
+    if (bits * how.divisor < kLargest) {
+      for (size_t i = 0; i < length; ++i) target[i] = sums[i] / how.divisor;
+      continue;
+    }
+    for (size_t i = 0; i < length; ++i) {
+      __int128 sum = 0;
+      for (size_t index = 0; index < in.term_count; ++index) sum += term(index)[i];
+      target[i] = sum / static_cast<int64_t>(how.divisor);
+    }
+  }
+}
+
+template <class T>
+Kernel find_operation(T*, const Reduction& how) {
+  Operation op = how.operation;
+  if constexpr (std::is_integral_v<T>) {
+    if (how.divisor != 1) return average_integers<T>;
+  }
   if (op == Operation::sum) return Tiles<T, Operation::sum>::reduce;
   if (op == Operation::min) return Tiles<T, Operation::min>::reduce;
   if (op == Operation::max) return Tiles<T, Operation::max>::reduce;
@@ -131,8 +165,8 @@ Kernel find_operation(T*, Operation op) {
 }
 
 template <class T>
-Kernel find_operation(Complex<T>*, Operation op) {
-  if (op == Operation::product) return multiply_complex<T>;
+Kernel find_operation(Complex<T>*, const Reduction& how) {
+  if (how.operation == Operation::product) return multiply_complex<T>;
   throw std::invalid_argument("complex elements have only a product; sum them as pairs of floats");
 }
 
@@ -140,7 +174,7 @@ Kernel find_kernel(const Reduction& how) {
   switch (how.element) {
 #define X(name, type) \
   case Element::name: \
-    return find_operation(static_cast<type*>(nullptr), how.operation);
+    return find_operation(static_cast<type*>(nullptr), how);
     RINGREDUCE_ELEMENTS(X)
 #undef X
   }

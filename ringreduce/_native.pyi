@@ -10,6 +10,11 @@ class Buffer:
     @staticmethod
     def at(address: int, size: int) -> Buffer: ...
     @staticmethod
+    def by_rank(
+        addresses: Sequence[int], row_sizes: Sequence[int], rows: Sequence[Sequence[int]]
+    ) -> list[Buffer]:
+        """Each rank's rows of all the tensors. Tensor t has rows[t][r] for rank r, in rank order."""
+    @staticmethod
     def join(buffers: Sequence[Buffer]) -> Buffer: ...
     @property
     def size(self) -> int: ...

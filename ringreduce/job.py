@@ -168,7 +168,7 @@ def _await_closed(coordinator: Coordinator, abandon: bool) -> None:
 
 def _meet(comm: Intracomm) -> Intracomm:
     init = Request()
-    init.site = find_call_site()
+    init.site = find_call_site(1)
     with member.starting(comm, init):
         return _duplicate(comm)
 

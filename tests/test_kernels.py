@@ -114,3 +114,15 @@ def test_buffers_that_are_scattered_differently():
     terms = [(reversed_halves(first, 10), 1), (reversed_halves(second, 77), 2)]
     combine(reversed_halves(target, 40), terms, Reduction(Element.float64, Operation.sum, 1, 1))
     assert_equal(np.roll(target, -40), np.roll(first, -10) + 2 * np.roll(second, -77))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("ranks", [2, 7])
+def test_an_average_of_integers_is_exact_at_every_magnitude(dtype, ranks):
+    limits, generator = np.iinfo(dtype), np.random.default_rng(0)
+    terms = generator.integers(limits.min, limits.max, (ranks, limits.bits, 300), dtype, endpoint=True)
+    terms >>= np.arange(limits.bits, dtype=dtype)[:, None]
+    result, how = np.empty_like(terms[0]), Reduction(Element[dtype], Operation.sum, ranks, 1)
+    combine(HOST.buffer(result), [(HOST.buffer(each), 1) for each in terms], how)
+    sums = terms.astype(object).sum(0)
+    assert (result == np.sign(sums) * (abs(sums) // ranks)).all()

@@ -69,3 +69,8 @@ def test_children_are_listed_as_often_as_they_occur():
     norm = torch.nn.BatchNorm2d(1)
     assert internals.children(torch.nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
     assert isinstance(norm, internals.BatchNorm)
+
+
+def test_sparse_entries_come_as_they_are():
+    tensor = torch.sparse_coo_tensor([[2, 0, 2]], [1, 2, 3], check_invariants=True)
+    assert [each.tolist() for each in internals.sparse_entries(tensor)] == [[[2, 0, 2]], [1, 2, 3]]

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter, mul
 from typing import Any
 
 from ringreduce._native import Buffer
 from ringreduce.collectives import gradients
 from ringreduce.collectives.framework import Framework
-from ringreduce.collectives.operands import TensorRequest, rows_of, signature_of, with_free_rows
+from ringreduce.collectives.operands import (
+    SIZES,
+    SOURCES,
+    TensorRequest,
+    flat,
+    rows_of,
+    signature_of,
+    some,
+    with_free_rows,
+)
 from ringreduce.transports.group import Group
-from ringreduce.transports.protocol import cut
+
+_OWN_ROWS = attrgetter("_own_rows")
 
 
 class Allgather(TensorRequest):
@@ -20,7 +31,9 @@ class Allgather(TensorRequest):
     def __init__(self, framework: Framework, group: Group, tensors: Sequence[Any], purpose: str = "") -> None:
         described = self._unpack(framework, tensors, writable=False)
         self._own_rows = list(map(rows_of, described))
-        self.signature = signature_of(self.collective, tuple(map(with_free_rows, described)), purpose=purpose)
+        self.signature = signature_of(
+            self.collective, tuple(map(with_free_rows, described)), purpose=purpose, fusable=True
+        )
         self.rows: list[list[int]] = []  # For each tensor, from each rank.
 
     def gradient_rule(self, group: Group) -> gradients.Rule | None:
@@ -29,16 +42,18 @@ class Allgather(TensorRequest):
 
     @classmethod
     def run(cls, batch: Sequence[Allgather], group: Group) -> None:
-        (request,) = batch
-        request.rows = group.allgather_counts(request._own_rows).T.tolist()
-        request.result = []
-        sources, parts = [], []
-        for index, (rows, row_size) in enumerate(zip(request.rows, request.signature.sizes, strict=True)):
-            shape = sum(rows), *request.signature.tensors[index].shape[1:]
-            result, address = request._allocate_late(index, shape, group)
-            request.result.append(result)
-            sources.append(Buffer.at(request.sources[index], rows[group.rank] * row_size))
-            parts.append(cut(Buffer.at(address, sum(rows) * row_size), (each * row_size for each in rows)))
-        for (_, device), indices in request.signature.kinds.items():
-            by_rank = list(map(Buffer.join, zip(*(parts[index] for index in indices), strict=True)))
-            group.transport(device).allgather(Buffer.join([sources[index] for index in indices]), by_rank)
+        own_rows = flat(batch, _OWN_ROWS)
+        everyones: list[list[int]] = group.allgather_counts(own_rows).T.tolist()
+        targets: list[int] = []
+        for request in batch:
+            request.result = []
+            for index, (_, shape, _) in enumerate(request.signature.tensors):
+                request.rows.append(rows := everyones[len(targets)])
+                result, address = request._allocate_late(index, (sum(rows), *shape[1:]), group)
+                request.result.append(result)
+                targets.append(address)
+        for _, device, indices in batch[0].signature.journeys:
+            row_sizes = flat(batch, SIZES, indices)
+            source = Buffer(flat(batch, SOURCES, indices), list(map(mul, some(own_rows, indices), row_sizes)))
+            parts = Buffer.by_rank(some(targets, indices), row_sizes, some(everyones, indices))
+            group.transport(device).allgather(source, parts)

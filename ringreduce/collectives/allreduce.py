@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
-from ringreduce._native import Buffer
 from ringreduce.collectives import adasum, gradients, ops
 from ringreduce.collectives.exact_average import ExactAverage
-from ringreduce.collectives.framework import Description, Framework
-from ringreduce.collectives.operands import SameShapeRequest, signature_of
+from ringreduce.collectives.framework import Framework
+from ringreduce.collectives.operands import SameShapeRequest, reduction_signature, some
 from ringreduce.coordinator.signature import Signature
 from ringreduce.dtypes import DTYPES
 from ringreduce.transports.cuda.flight import Flight, Stream
 from ringreduce.transports.group import Group
-from ringreduce.transports.protocol import Memory, cut
+from ringreduce.transports.protocol import cut
+
+_MOST_SPARES = 4096
+_NOTHING: list[Any] = []
 
 
 class Allreduce(SameShapeRequest):
@@ -29,29 +31,29 @@ class Allreduce(SameShapeRequest):
         op: int,
         prescale: float = 1.0,
         postscale: float = 1.0,
+        wire: str = "",
         in_place: bool = False,
         fusable: bool = False,
         purpose: str = "",
-        wire: str = "",
     ) -> None:
         described = self._unpack(framework, tensors, in_place)
-        self.signature = _signature(described, op, prescale, postscale, fusable, purpose, wire)
+        how = op, float(prescale), float(postscale), wire, fusable, purpose
+        self.signature = reduction_signature("allreduce", described, *how)
         self._make_results(tensors, in_place)
 
     @classmethod
     def run(cls, batch: Sequence[Allreduce], group: Group) -> None:
         signature = batch[0].signature
-        for (dtype, device), indices in signature.kinds.items():
+        for request in batch if batch[0].short_handed else ():
+            request.stand_in(group)
+        for dtype, device, indices in signature.journeys:
             transport = group.transport(device)
-            if len(batch) == 1:
-                source, target = batch[0].ready(dtype, indices, transport.memory)
-            else:
-                sources, targets = zip(
-                    *[each.ready(dtype, indices, transport.memory) for each in batch], strict=True
-                )
-                source, target = Buffer.join(sources), Buffer.join(targets)
+            source, target = cls.buffers(batch, indices)
+            if signature.prescale != 1:
+                transport.memory.scale(target, source, ops.scaling(dtype, signature.prescale))
+                source = target
             if signature.op == "Adasum":
-                sizes = [signature.sizes[index] for index in indices]
+                sizes = some(signature.sizes, indices)
                 for term, result in zip(cut(source, sizes), cut(target, sizes), strict=True):
                     adasum.allreduce(transport, term, result, DTYPES[dtype], group.rank, group.size)
                 if signature.postscale != 1:
@@ -60,19 +62,50 @@ class Allreduce(SameShapeRequest):
                 transport.allreduce(source, target, how)
             else:
                 ExactAverage(transport, dtype, group.size, signature.postscale).allreduce(source, target)
-        for request in batch:
-            request.write_back()
+        cls.write_back(batch)
 
     def gradient_rule(self, group: Group) -> gradients.Rule | None:
         return None if self._in_place else ops.with_reduction(gradients.allreduce, self.signature)
 
-    def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
-        """This rank's terms, and where the result goes."""
-        source, target = self.buffers(indices)
-        if self.signature.prescale == 1:
-            return source, target
-        memory.scale(target, source, ops.scaling(dtype, self.signature.prescale))
-        return target, target
+    def stand_in(self, group: Group) -> None:
+        """Make the terms, if this rank has none."""
+
+
+class RecurringAllreduce(Allreduce):
+    """Of one tensor, with a handle. A training loop makes such calls by the thousand, the same on each step.
+
+    So a request that has been collected stays with the coordinator, without its tensors, for the next time.
+    """
+
+    def __init__(self, framework: Framework, group: Group, tensors: Sequence[Any], *how: Any) -> None:
+        op, prescale, postscale, in_place = how
+        super().__init__(framework, group, tensors, op, prescale, postscale, "", in_place, True)
+        self._how = op, self.signature.prescale, self.signature.postscale, in_place
+        self._description = self.signature.tensors[0]
+        self._original = self.signature if self.flight is None else None
+
+    def renew(self, framework: Framework, tensor: Any, how: tuple[Any, ...]) -> bool:
+        """Take on another tensor, if it is the same call."""
+        if how != self._how or framework is not self._framework:
+            return False
+        dense, address, description = framework.unpack(tensor, self._in_place)
+        if description != self._description or dense is not tensor:
+            return False
+        self.done = False
+        self._inputs = self.result = [tensor]
+        self.sources = self.targets = (address,)
+        if not self._in_place:
+            self._make_results(self._inputs, in_place=False)
+        return True
+
+    def collect(self) -> Any:
+        result = self.result[0]
+        if self.signature is self._original and not self.copied:  # A dispute replaces it.
+            if len(spares := self.coordinator.spares) >= _MOST_SPARES:
+                spares.clear()
+            self._inputs = self.result = _NOTHING
+            spares[self.name] = self
+        return result
 
 
 class RepeatedAllreduce(Allreduce):
@@ -88,37 +121,24 @@ class RepeatedAllreduce(Allreduce):
         if streams:
             self.flight = Flight(streams)
 
-    def write_back(self) -> None:
-        pass
-
 
 class AbsentAllreduce(Allreduce):
     """What a rank that has joined contributes."""
+
+    short_handed = True
 
     def __init__(self, signature: Signature, device: int) -> None:
         self.signature = signature
         if any(kind == "cuda" for _, kind in signature.kinds):
             self.flight = Flight((), device)
 
-    def ready(self, dtype: str, indices: list[int], memory: Memory) -> tuple[Buffer, Buffer]:
-        count = sum(self.signature.sizes[index] for index in indices) // DTYPES[dtype].size
-        element = memory.arrays.asarray(ops.neutral(self.signature.op, DTYPES[dtype]))
-        self._terms = memory.arrays.tile(element, count)
-        return memory.buffer(self._terms), memory.buffer(self._terms)
-
-
-@functools.lru_cache(maxsize=4096)
-def _signature(
-    described: tuple[Description, ...],
-    op: int,
-    prescale: float,
-    postscale: float,
-    fusable: bool,
-    purpose: str,
-    wire: str,
-) -> Signature:
-    name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
-    details = {"op": name, "prescale": prescale, "postscale": postscale, "purpose": purpose, "wire": wire}
-    return signature_of(
-        "allreduce", described, joinable=True, fusable=fusable and name != "Adasum", **details
-    )
+    def stand_in(self, group: Group) -> None:
+        signature, self._terms = self.signature, []
+        self.sources = self.targets = addresses = [0] * len(signature.tensors)
+        for (dtype, device), indices in signature.kinds.items():
+            memory, sizes = group.transport(device).memory, some(signature.sizes, indices)
+            element = memory.arrays.asarray(ops.neutral(signature.op, DTYPES[dtype]))
+            self._terms.append(memory.arrays.tile(element, sum(sizes) // DTYPES[dtype].size))
+            for start, _ in memory.buffer(self._terms[-1]).runs():
+                for index, address in zip(indices, accumulate(sizes, initial=start), strict=False):
+                    addresses[index] = address

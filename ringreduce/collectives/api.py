@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from ringreduce.collectives.allgather import Allgather
-from ringreduce.collectives.allreduce import Allreduce
+from ringreduce.collectives.allreduce import Allreduce, RecurringAllreduce
 from ringreduce.collectives.alltoall import Alltoall
 from ringreduce.collectives.broadcast import Broadcast
 from ringreduce.collectives.compression import Compressor, compressed
@@ -70,7 +70,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> T:
-        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, "", True
         return self._run(Allreduce, (tensor,), name, process_set, how)[0]
 
     def allreduce_async(
@@ -83,8 +83,10 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = resolve_op(op, average), prescale_factor, postscale_factor, False, True
-        return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
+        op = resolve_op(op, average) if op is None or average is not None else op
+        return self._start_allreduce(
+            tensor, name, process_set, (op, prescale_factor, postscale_factor, False)
+        )
 
     def allreduce_async_(
         self,
@@ -96,8 +98,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = resolve_op(op, average), prescale_factor, postscale_factor, True, True
-        return self._start(Allreduce, (tensor,), name, process_set, how, _ONLY)
+        op = resolve_op(op, average) if op is None or average is not None else op
+        return self._start_allreduce(tensor, name, process_set, (op, prescale_factor, postscale_factor, True))
 
     def grouped_allreduce(
         self,
@@ -123,7 +125,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> list[T]:
-        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, "", True
         return self._run(Allreduce, as_list(tensors), name, process_set, how)
 
     def grouped_allreduce_async(
@@ -149,7 +151,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        how = resolve_op(op, average), prescale_factor, postscale_factor, "", True
         return self._start(Allreduce, as_list(tensors), name, process_set, how, list)
 
     def allgather(self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone) -> T:
@@ -263,7 +265,7 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        how = op, prescale_factor, postscale_factor
+        how = op, prescale_factor, postscale_factor, "", True
         return self._start(Reducescatter, (tensor,), name, process_set, how, _ONLY)
 
     def grouped_reducescatter(
@@ -310,7 +312,8 @@ class Collectives(Generic[T]):
         pair, sender, receiver = channel(peer, sending)
         request = self._request(Message, (tensor,), name, pair.coordinator, (sender,))
         name = f"#{pair.next_number(sender)}" if name is None else name
-        return submit(pair.coordinator, request, f"{name} from rank {sender} to rank {receiver}", _ONLY, wake)
+        request.coordinator, request.pick = pair.coordinator, _ONLY
+        return submit(request, f"{name} from rank {sender} to rank {receiver}", wake)
 
     def _compressed(
         self,
@@ -323,8 +326,6 @@ class Collectives(Generic[T]):
     ) -> list[T]:
         if compression is Compressor:
             return self._run(kind, tensors, name, process_set, how)
-        if kind is Allreduce:
-            how = *how, False, False, ""  # Its arguments up to the wire.
         return compressed(
             lambda each, wire: self._run(kind, each, name, process_set, (*how, wire)), tensors, compression
         )
@@ -334,7 +335,7 @@ class Collectives(Generic[T]):
     ) -> list[T]:
         coordinator = process_set.coordinator()
         request = self._request(kind, tensors, name, coordinator, how)
-        coordinator.run(request, name)
+        coordinator.run(request, name, depth=3)
         return self._attach(self, tensors, request, process_set) if self._attach else request.result
 
     def _start(
@@ -347,7 +348,19 @@ class Collectives(Generic[T]):
         pick: Callable[[list[T]], Any],
     ) -> int:
         coordinator = process_set.coordinator()
-        return submit(coordinator, self._request(kind, tensors, name, coordinator, how), name, pick)
+        request = self._request(kind, tensors, name, coordinator, how)
+        request.coordinator, request.pick = coordinator, pick
+        return submit(request, name, depth=3)
+
+    def _start_allreduce(self, tensor: T, name: str | None, process_set: ProcessSet, how: Arguments) -> int:
+        try:
+            spare = process_set.coordinator().spares.pop(name, None)
+            renewed = spare is not None and spare.renew(self._framework, tensor, how)
+        except (TypeError, ValueError):  # It is raised again below, in better words.
+            renewed = False
+        if renewed:
+            return submit(spare, name, True, 3)
+        return self._start(RecurringAllreduce, (tensor,), name, process_set, how, _ONLY)
 
     def _request(
         self, kind: Kind, tensors: Sequence[T], name: str | None, coordinator: Coordinator, how: Arguments

@@ -37,7 +37,7 @@ class Broadcast(SameShapeRequest):
     ) -> None:
         described = self._unpack(framework, tensors, in_place)
         self.signature = signature_of(
-            self.collective, described, root=check_root(root_rank, group), purpose=purpose
+            self.collective, described, root=check_root(root_rank, group), purpose=purpose, fusable=True
         )
         self._make_results(tensors, in_place)
 
@@ -47,15 +47,14 @@ class Broadcast(SameShapeRequest):
 
     @classmethod
     def run(cls, batch: Sequence[Broadcast], group: Group) -> None:
-        (request,) = batch
-        root = group.ranks.index(request.signature.root)
-        for (_, device), indices in request.signature.kinds.items():
+        root = group.ranks.index(batch[0].signature.root)
+        for _, device, indices in batch[0].signature.journeys:
             transport = group.transport(device)
-            source, target = request.buffers(indices)
+            source, target = cls.buffers(batch, indices)
             transport.broadcast(source if group.rank == root else target, root)
             if group.rank == root:
                 transport.memory.copy(target, source)
-        request.write_back()
+        cls.write_back(batch)
 
 
 class Publish(SameShapeRequest):
@@ -77,6 +76,6 @@ class Publish(SameShapeRequest):
             by_root: list[list[int]] = [[] for _ in range(group.size)]
             for index in indices:
                 by_root[request._roots[index]].append(index)
-            parts: list[Buffer] = [request.buffers(each)[0] for each in by_root]
+            parts: list[Buffer] = [cls.buffers(batch, each)[0] for each in by_root]
             group.transport(device).allgather(parts[group.rank], parts)
-        request.write_back()
+        cls.write_back(batch)

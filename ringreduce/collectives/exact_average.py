@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ringreduce._native import Buffer, Element, Operation, Reduction
+from ringreduce._native import Buffer, Element, Operation, Reduction, SharedGroup
 from ringreduce.dtypes import DTYPES
 from ringreduce.transports.protocol import Memory, Transport
 
@@ -22,8 +22,14 @@ class ExactAverage:
         self._dtype = DTYPES[dtype]
         self._ranks = ranks
         self._scale = scale
+        # Only partial sums need more bits, and shared memory has none.
+        self._direct = None
+        if isinstance(transport, SharedGroup) and scale == 1:
+            self._direct = Reduction(self._dtype.element, Operation.sum, ranks, 1)
 
     def allreduce(self, source: Buffer, target: Buffer) -> None:
+        if self._direct:
+            return self._transport.allreduce(source, target, self._direct)
         step = _ELEMENTS_AT_ONCE * self._dtype.size
         for at in range(0, source.size, step):
             sums = self._widen(source.slice(at, step))
@@ -31,6 +37,8 @@ class ExactAverage:
             self._divide(sums, target.slice(at, step))
 
     def reducescatter(self, parts: Sequence[Buffer], target: Buffer, rank: int) -> None:
+        if self._direct:
+            return self._transport.reducescatter(parts, target, self._direct)
         step = max(_ELEMENTS_AT_ONCE // self._ranks, 1) * self._dtype.size
         for at in range(0, max(part.size for part in parts), step):
             wide = [self._widen(part.slice(at, step)) for part in parts]

@@ -6,8 +6,7 @@ import itertools
 import time
 from typing import Any
 
-from ringreduce.coordinator.coordinator import Coordinator
-from ringreduce.coordinator.request import Request
+from ringreduce.collectives.operands import TensorRequest
 
 _numbers = itertools.count(1)
 
@@ -15,17 +14,14 @@ _numbers = itertools.count(1)
 class Handle(int):
     """An int, as Horovod's is, that owns its result: dropping the handle frees the tensors."""
 
-    request: Request | None
-    coordinator: Coordinator
-    pick: Any  # Turns the request's list of tensors into what the caller expects.
+    request: TensorRequest | None
 
 
-def submit(
-    coordinator: Coordinator, request: Request, name: str | None, pick: Any, wake: bool = True
-) -> Handle:
+def submit(request: TensorRequest, name: str | None, wake: bool = True, depth: int = 1) -> Handle:
+    """The request knows its coordinator. `depth` is how far at least the user's code is."""
+    request.coordinator.submit(request, name, wake, depth + 1)
     handle = Handle(next(_numbers))
-    handle.request, handle.coordinator, handle.pick = request, coordinator, pick
-    coordinator.submit(request, name, wake)
+    handle.request = request
     return handle
 
 
@@ -39,7 +35,7 @@ def poll(handle: int) -> bool:
     if not handle.request.done:
         handle.request.polled_at = time.monotonic()
         return False
-    handle.coordinator.release_name(handle.request)
+    handle.request.coordinator.release_name(handle.request)
     if handle.request.flight is not None:
         handle.request.flight.arrive()
     return True
@@ -53,9 +49,9 @@ def synchronize(handle: int) -> Any:
     request = handle.request
     if request is None:
         return None
-    handle.coordinator.wait(request)
+    request.coordinator.wait(request)
     handle.request = None
-    return handle.pick(request.result)
+    return request.collect()
 
 
 def _check_unknown(handle: object) -> None:

@@ -20,7 +20,7 @@ class Message(Broadcast):
     def __init__(self, framework: Framework, group: Group, tensors: Sequence[Any], sender: int) -> None:
         receiving = group.job_rank != sender
         described = self._unpack(framework, tensors, writable=receiving)
-        self.signature = signature_of(self.collective, described, root=sender)
+        self.signature = signature_of(self.collective, described, root=sender, fusable=True)
         if receiving:
             self._make_results(tensors, in_place=True)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ def _gather(
 ) -> list[memoryview]:
     coordinator = process_set.coordinator()
     try:
-        pickled = cloudpickle.dumps(own[0]) if own else b""
+        pickled = _pickle(own[0]) if own else b""
     except Exception as error:
         rank = coordinator.group.job_rank
         problem = f"{collective}: rank {rank} cannot pickle its object: {error}. Pass plain data instead."
@@ -58,3 +59,16 @@ def _gather(
         if each[:1] == _UNPICKLABLE:
             raise RingreduceError(str(each[1:], "utf-8"))
     return pickles
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        # Each object that is not built in is looked up here, which in a ChainMap takes a microsecond.
+        tables = reversed(cloudpickle.Pickler.dispatch_table.maps)
+        self.dispatch_table = {kind: reducer for table in tables for kind, reducer in table.items()}
+        super().__init__(file)
+
+
+def _pickle(obj: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(obj)
+    return file.getvalue()

@@ -3,26 +3,50 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from operator import itemgetter
-from typing import Any
+from itertools import chain
+from operator import attrgetter, is_not, itemgetter
+from typing import Any, TypeVar
 
 from ringreduce._native import Buffer
+from ringreduce.collectives import ops
 from ringreduce.collectives.framework import Description, Framework
 from ringreduce.collectives.gradients import Rule
+from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import FREE, Signature, TensorType
 from ringreduce.transports.cuda.flight import Flight
 from ringreduce.transports.group import Group
 
+T = TypeVar("T")
+
 _DEVICE = itemgetter(2)  # Of a Description.
+SIZES, SOURCES, TARGETS = attrgetter("signature.sizes"), attrgetter("sources"), attrgetter("targets")
 
 
 @functools.lru_cache(maxsize=1024)
 def signature_of(collective: str, described: tuple[Description, ...], **details: Any) -> Signature:
     types = tuple(TensorType(dtype, tuple(shape), device) for dtype, shape, device in described)
     return Signature(collective, types, **details)
+
+
+@functools.lru_cache(maxsize=4096)
+def reduction_signature(
+    collective: str,
+    described: tuple[Description, ...],
+    op: int,
+    prescale: float,
+    postscale: float,
+    wire: str,
+    fusable: bool,
+    purpose: str = "",
+    root: int | None = None,
+) -> Signature:
+    name, prescale, postscale = ops.check(op, prescale, postscale, (dtype for dtype, _, _ in described))
+    how = {"op": name, "prescale": prescale, "postscale": postscale, "wire": wire, "root": root}
+    joinable, fusable = collective == "allreduce", fusable and name != "Adasum"
+    return signature_of(collective, described, purpose=purpose, joinable=joinable, fusable=fusable, **how)
 
 
 def rows_of(description: Description) -> int:
@@ -36,11 +60,25 @@ def with_free_rows(description: Description) -> Description:
     return dtype, (FREE, *shape[1:]), device
 
 
+def flat(
+    batch: Sequence[Any], of: Callable[[Any], Sequence[T]], indices: list[int] | None = None
+) -> Sequence[T]:
+    """What the requests have for each of their tensors, or for those of one kind."""
+    return some(of(batch[0]), indices) if len(batch) == 1 else list(chain.from_iterable(map(of, batch)))
+
+
+def some(values: Sequence[T], indices: list[int] | None) -> Sequence[T]:
+    return values if indices is None else [values[index] for index in indices]
+
+
 class TensorRequest(Request):
     """Its result is a list of tensors."""
 
     collective: str
     result: list[Any]
+    # With a handle: who runs it, and what turns the list into what the caller expects.
+    coordinator: Coordinator
+    pick: Callable[[list[Any]], Any]
 
     def __init__(self, framework: Framework, group: Group, tensors: Sequence[Any], *how: Any) -> None:
         """Check this rank's arguments, and set the signature."""
@@ -66,6 +104,10 @@ class TensorRequest(Request):
             self.flight = Flight(framework.streams([each for each, about in pairs if about[2] == "cuda"]))
         return described
 
+    def collect(self) -> Any:
+        """For synchronize(), once."""
+        return self.pick(self.result)
+
     def gradient_rule(self, group: Group) -> Rule | None:
         """Once it is done. None where the results cannot be differentiated."""
         return None
@@ -83,6 +125,7 @@ class SameShapeRequest(TensorRequest):
 
     targets: Sequence[int]
     _in_place = False
+    copied = False  # It works in place on a copy, and has to write that back.
 
     def _make_results(self, tensors: Sequence[Any], in_place: bool) -> None:
         if not in_place:
@@ -96,6 +139,11 @@ class SameShapeRequest(TensorRequest):
         self.result, self.targets = list(tensors), self.sources
         if len(tensors) > 1 and Buffer(self.sources, self.signature.sizes).overlaps_itself():
             self._separate()
+        self.copied = (
+            self._inputs[0] is not tensors[0]
+            if len(tensors) == 1
+            else any(map(is_not, self._inputs, tensors))
+        )
 
     def _separate(self) -> None:
         """Memory that two tensors share would be reduced twice, so work on copies."""
@@ -105,17 +153,22 @@ class SameShapeRequest(TensorRequest):
         self._inputs, self.sources = zip(*copies, strict=True)
         self.targets = self.sources
 
-    def buffers(self, indices: list[int]) -> tuple[Buffer, Buffer]:
-        """The source and the target, of some of the tensors."""
-        sizes, sources, targets = self.signature.sizes, self.sources, self.targets
-        if len(indices) < len(sizes):
-            sizes, sources, targets = ([each[i] for i in indices] for each in (sizes, sources, targets))
+    @staticmethod
+    def buffers(batch: Sequence[SameShapeRequest], indices: list[int] | None) -> tuple[Buffer, Buffer]:
+        """The source and the target."""
+        if len(batch) == 1 and indices is None:
+            sizes: Sequence[int]
+            sizes, sources, targets = batch[0].signature.sizes, batch[0].sources, batch[0].targets
+        else:
+            sizes, sources, targets = (flat(batch, each, indices) for each in (SIZES, SOURCES, TARGETS))
         source = Buffer(sources, sizes)
-        return source, source if self._in_place else Buffer(targets, sizes)
+        return source, source if targets == sources else Buffer(targets, sizes)
 
-    def write_back(self) -> None:
-        if self._in_place:
-            for tensor, dense in zip(self.result, self._inputs, strict=True):
-                if dense is not tensor:
-                    with self.flight.diverted() if self.flight else nullcontext():
-                        self._framework.assign(tensor, dense)
+    @staticmethod
+    def write_back(batch: Sequence[SameShapeRequest]) -> None:
+        for request in batch:
+            if request.copied:
+                with request.flight.diverted() if request.flight else nullcontext():
+                    for tensor, dense in zip(request.result, request._inputs, strict=True):
+                        if dense is not tensor:
+                            request._framework.assign(tensor, dense)

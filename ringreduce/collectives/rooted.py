@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ringreduce._native import Buffer
 from ringreduce.collectives.alltoall import Alltoall
 from ringreduce.collectives.broadcast import check_root
 from ringreduce.collectives.framework import Description, Framework
 from ringreduce.collectives.operands import rows_of, signature_of, with_free_rows
 from ringreduce.collectives.reducescatter import Reducescatter
 from ringreduce.transports.group import Group
-from ringreduce.transports.protocol import EMPTY
 
 
 class Gather(Alltoall):
@@ -44,9 +42,6 @@ class Reduce(Reducescatter):
     def gradient_rule(self, group: Group) -> None:
         return None
 
-    def _own_shape(self, description: Description, group: Group) -> Sequence[int]:
-        return description[1] if group.job_rank == self._root else (0,)
-
-    def _shares(self, index: int, group: Group) -> list[Buffer]:
-        whole = Buffer.at(self.sources[index], self.signature.sizes[index])
-        return [whole if rank == self._root else EMPTY for rank in group.ranks]
+    def _deal(self, description: Description, group: Group) -> tuple[Sequence[int], list[int]]:
+        shape = description[1] if group.job_rank == self._root else (0,)
+        return shape, [int(rank == self._root) for rank in group.ranks]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from itertools import compress
+from operator import itemgetter
 
 Key = str | bytes  # A request's name or, for an unnamed one, its signature.
 
@@ -16,14 +18,20 @@ class Cache:
         self.entries: list[tuple[Key, bytes]] = []
         self._free: list[int] = []
 
-    def find(self, key: Key, signature: bytes) -> int | None:
-        slot = self.slots.get(key)
-        return slot if slot is not None and self.entries[slot][1] == signature else None
-
     def use(self, slot: int) -> tuple[Key, bytes]:
         entry = self.entries[slot]
         self.slots.move_to_end(entry[0])
         return entry
+
+    def use_all(self, bits: int) -> list[tuple[Key, bytes]]:
+        """The entries whose slots are the bits that are set."""
+        lowest = (bits & -bits).bit_length() - 1
+        if bits == 1 << lowest:
+            return [self.use(lowest)]
+        wanted = bin(bits >> lowest)[:1:-1].encode().replace(b"0", b"\0")
+        entries = list(compress(self.entries[lowest:], wanted))
+        deque(map(self.slots.move_to_end, map(itemgetter(0), entries)), maxlen=0)
+        return entries
 
     def victim(self) -> Key | None:
         """What must be removed before anything can be added."""

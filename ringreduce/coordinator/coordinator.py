@@ -6,6 +6,8 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
 
 from ringreduce._native import PeerLeft, count_waiting_callers, mark_background_thread
 from ringreduce.coordinator import observer
@@ -41,6 +43,7 @@ class Coordinator:
         self._driving = threading.Lock()  # Held by the thread that advances the rounds.
         self._driver: int | None = None  # That thread, if it is a caller.
         self._driven: Request | None = None  # What that caller waits for.
+        self.spares: dict[str | None, Any] = {}  # By name: requests that are done with, to be used again.
         self._unfinished: dict[Request, None] = {}
         self._in_flight: dict[str, Site] = {}  # Each request has a site object of its own.
         self._progress = threading.Condition()
@@ -58,39 +61,45 @@ class Coordinator:
     def open(self) -> bool:
         return not self._closing
 
-    def submit(self, request: Request, name: str | None = None, wake: bool = True) -> None:
-        """Without `wake`, the caller is about to wait for some request, and will run this one too."""
-        self._admit(request, name)
-        if wake:
+    def submit(self, request: Request, name: str | None = None, wake: bool = True, depth: int = 1) -> None:
+        """Without `wake`, the caller is about to wait for some request, and will run this one too.
+
+        The user's code is at least `depth` calls away.
+        """
+        request.site = site = find_call_site(depth)
+        if get_ident() not in submitters:
+            submitters[get_ident()] = threading.get_native_id()
+        if name is not None:
+            request.name = name = name if type(name) is str else self._plain(name)
+            if (earlier := self._in_flight.setdefault(name, site)) is not site:
+                raise ValueError(
+                    f"{request.label} on rank {self.group.job_rank}: that name is still in flight, from "
+                    f"{describe_site(earlier)}. Call synchronize() on that handle first, or use another name."
+                )
+        if request.flight is not None:
+            request.flight.depart()
+        if (timeline := observer.current) is not None:
+            timeline.submitted(request, self.group)
+        self._unfinished[request] = None
+        if self._failure is not None:
+            return self._fail_unfinished()
+        self.rounds.inbox.append(request)
+        if wake and not self._rung:
             self._wake()
 
-    def run(self, request: Request, name: str | None = None) -> None:
+    def run(self, request: Request, name: str | None = None, depth: int = 1) -> None:
         """Submit and wait."""
-        self._admit(request, name)
+        self.submit(request, name, False, depth + 1)
         self.wait(request)
 
     def wait(self, request: Request) -> None:
         """Return when the request is done, or raise its error. For a GPU's work, the stream waits."""
-        if (timeline := observer.current) is not None:
-            timeline.wait_began(request)
-        try:
-            if not request.done and self._driving.acquire(False):
-                try:
-                    self._driver, self._driven = threading.get_ident(), request
-                    while not request.done and self._advance(_CALLER_PATIENCE):
-                        pass
-                finally:
-                    self._driver = self._driven = None
-                    self._driving.release()
-        finally:
-            if self._unfinished:
-                self._wake()
         if not request.done:
-            self._sleep_until_done(request)
-        if timeline is not None:
-            timeline.wait_ended(request)
-        if request.name is not None:
-            self.release_name(request)
+            self._await(request)
+        elif self._unfinished and not self._rung:
+            self._wake()
+        if (name := request.name) is not None and self._in_flight.get(name) is request.site:
+            del self._in_flight[name]
         if request.error is not None:
             raise request.error
         if request.flight is not None:
@@ -98,7 +107,7 @@ class Coordinator:
 
     def is_driven_by_this_thread(self) -> bool:
         """True only in a signal handler that has interrupted a round."""
-        return self._driver == threading.get_ident()
+        return self._driver == get_ident()
 
     def release_name(self, request: Request) -> None:
         if request.name is not None and self._in_flight.get(request.name, False) is request.site:
@@ -135,40 +144,39 @@ class Coordinator:
             "DataLoader worker. Call collectives from the rank's own process."
         )
 
-    def _admit(self, request: Request, name: str | None) -> None:
-        request.site = site = find_call_site()
-        if threading.get_ident() not in submitters:
-            submitters[threading.get_ident()] = threading.get_native_id()
-        if name is not None:
-            self._reserve(request, name, site)
-        if request.flight is not None:
-            request.flight.depart()
-        if (timeline := observer.current) is not None:
-            timeline.submitted(request, self.group)
-        self._unfinished[request] = None
-        if self._failure is None:
-            self.rounds.inbox.append(request)
-        else:
-            self._fail_unfinished()
-
-    def _reserve(self, request: Request, name: str, site: Site) -> None:
+    def _plain(self, name: object) -> str:
+        """A subclass, such as NumPy's, cannot be marshalled."""
         if not isinstance(name, str):
             raise TypeError(f"rank {self.group.job_rank}: name must be a str or None, not {name!r}.")
-        request.name = name = str.__str__(name)  # A subclass, such as NumPy's, cannot be marshalled.
-        earlier = self._in_flight.setdefault(name, site)
-        if earlier is not site:
-            raise ValueError(
-                f"{request.label} on rank {self.group.job_rank}: that name is still in flight, from "
-                f"{describe_site(earlier)}. Call synchronize() on that handle first, or use another name."
-            )
+        return str.__str__(name)
 
     def _wake(self) -> None:
         if not self._rung:
             self._rung = True
             self._bell.put(None)
 
+    def _await(self, request: Request) -> None:
+        if (timeline := observer.current) is not None:
+            timeline.wait_began(request)
+        try:
+            if self._driving.acquire(False):
+                try:
+                    self._driver, self._driven = get_ident(), request
+                    while not request.done and self._advance(_CALLER_PATIENCE):
+                        pass
+                finally:
+                    self._driver = self._driven = None
+                    self._driving.release()
+        finally:
+            if self._unfinished:
+                self._wake()
+        if not request.done:
+            self._sleep_until_done(request)
+        if timeline is not None:
+            timeline.wait_ended(request)
+
     def _sleep_until_done(self, request: Request) -> None:
-        ident = threading.get_ident()
+        ident = get_ident()
         if self.is_driven_by_this_thread():
             raise RingreduceError(
                 f"{request.label} on rank {self.group.job_rank} was called from a signal handler that "

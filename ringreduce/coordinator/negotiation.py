@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ringreduce.coordinator.cache import Cache, Key
 from ringreduce.coordinator.vote import CONFLICT, Token, Vote, merge_claims
@@ -47,8 +47,8 @@ class Negotiation(Generic[T]):
             self._unnamed.append((signature, request))
             return
         self._named[name] = signature, request
-        slot = None if self._joining else self._cache.find(name, signature)
-        if slot is None:
+        slot = self._cache.slots.get(name)
+        if slot is None or self._cache.entries[slot][1] != signature or self._joining:
             self._undescribed.append(name)
         else:
             self._cached |= 1 << slot
@@ -109,12 +109,9 @@ class Negotiation(Generic[T]):
 
     def _match_cached(self, slots: int, matches: list[Match[T]]) -> None:
         self._cached &= ~slots
-        digits = bin(slots)[:1:-1]
-        slot = -1
-        while (slot := digits.find("1", slot + 1)) >= 0:
-            name, signature = self._cache.use(slot)
-            assert isinstance(name, str)
-            matches.append((signature, self._take(name)))
+        take: Any = self._named.pop
+        for name, signature in self._cache.use_all(slots):
+            matches.append(take(name, None) or (signature, None))
 
     def _match_described(
         self,

@@ -24,9 +24,15 @@ def look_past(directory: str) -> None:
     _libraries += (directory + os.sep,)
 
 
-def find_call_site() -> Site:
-    """The user's code and the instruction in it. The line number is costly, and rarely needed."""
-    frame = sys._getframe(2)
+def find_call_site(depth: int) -> Site:
+    """The user's code, `depth` calls above our caller or more, and the instruction in it.
+
+    Each frame that is looked at costs time, and so would the line number, which is rarely needed.
+    """
+    try:
+        frame = sys._getframe(depth + 1)
+    except ValueError:  # We were called from C, by atexit for example.
+        frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_libraries) and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

@@ -52,15 +52,18 @@ class Rounds:
         if self._under_way is None:
             if (timeline := observer.current) is not None:
                 timeline.round_began(self._group)
-            while self.inbox:
-                request = self.inbox.popleft()
-                if isinstance(request, Join):
+            inbox = self.inbox
+            while inbox:
+                request = inbox.popleft()
+                if request.name is not None:
+                    negotiation.add(request.name, request.signature.encoded, request)
+                elif isinstance(request, Join):
                     self._join = request
                     negotiation.join()
-                elif request.name is None and request.signature.op and self._lines.comparing:
+                elif request.signature.op and self._lines.comparing:
                     negotiation.add(None, self._lines.mark(request), request)
                 else:
-                    negotiation.add(request.name, request.signature.encoded, request)
+                    negotiation.add(None, request.signature.encoded, request)
             vote = negotiation.vote()
             message = encode(vote)
             self._under_way = vote, message, consensus.reach(message, merge_encoded)
@@ -87,9 +90,9 @@ class Rounds:
         return bool(matches)
 
     def _run(self, matches: list[Match[Request]]) -> None:
-        agreed = []
+        agreed, joined = [], self._negotiation.joined
         for signature, request in matches:
-            if signature == CONFLICT or self._negotiation.joined:
+            if signature == CONFLICT or joined:
                 request = self._settle(unmark(signature), request)
             if request is not None:
                 agreed.append(request)

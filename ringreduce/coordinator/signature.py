@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
@@ -61,7 +60,16 @@ class Signature:
         return kinds
 
     @cached_property
-    def fusion_key(self) -> Hashable:
+    def journeys(self) -> list[tuple[str, str, list[int] | None]]:
+        """The same as a list, in which None stands for all tensors, also those of a fused batch."""
+        return [(*kind, indices if len(self.kinds) > 1 else None) for kind, indices in self.kinds.items()]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def fusion_key(self) -> str | None:
         """Equal for requests that can be fused with each other, and None for those that cannot be."""
-        key = self.collective, *self.kinds, self.op, self.prescale, self.postscale, self.wire
-        return key if self.fusable else None
+        key = self.collective, *self.kinds, self.op, self.prescale, self.postscale, self.root, self.wire
+        return repr(key) if self.fusable and len(self.kinds) == 1 else None

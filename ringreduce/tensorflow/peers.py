@@ -42,7 +42,7 @@ class Peers:
         self, tensors: Tensors, op: int, prescale: float, postscale: float, purpose: str = "", wire: str = ""
     ) -> list[Any]:
         tensors = _dense("allreduce", tensors)
-        how = *_reduction("allreduce", tensors, op, prescale, postscale), False, False, purpose, wire
+        how = *_reduction("allreduce", tensors, op, prescale, postscale), wire, False, False, purpose
         return self._apply("allreduce", how, tensors, tensors)
 
     def broadcast(self, tensors: Tensors, root_rank: int) -> list[Any]:

@@ -57,7 +57,7 @@ class Recorder:
         self._submitted[request] = now()
 
     def wait_began(self, request: Request) -> None:
-        self._thread.waiting_since = 0 if request.done else now()
+        self._thread.waiting_since = now()
 
     def wait_ended(self, request: Request) -> None:
         if since := self._thread.waiting_since:

@@ -54,6 +54,8 @@ def broadcast_optimizer_state(
 
     A state that is sharded is one for all ranks already, and stays as it is.
     """
+    if _overwrite_state(optimizer, root_rank, process_set):
+        return
     is_root = process_set.coordinator().group.job_rank == root_rank
     tensors: list[torch.Tensor] = []
 
@@ -70,15 +72,12 @@ def broadcast_optimizer_state(
         return tensors[-1]
 
     # Tensors travel apart from the pickle: it would copy them, and name the root's own GPU.
-    state = _map_leaves(_state_dict(optimizer), outline) if is_root else None
+    state = _map_leaves(optimizer.state_dict(), outline) if is_root else None
     names = _names_by_group(optimizer)
     state, roots_names = broadcast_object((state, names), root_rank, "broadcast_optimizer_state", process_set)
     state = _map_leaves(state, fill) if not is_root else None
     _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state")
-    if state is not None and "state" not in state:
-        for group, roots in zip(optimizer.param_groups, state["param_groups"], strict=True):
-            group.update(roots)
-    elif state is not None:
+    if state is not None:
         for group, own, roots in zip(state["param_groups"], names, roots_names, strict=False):
             if own != roots and sorted(own) == sorted(roots):  # The same parameters in another order.
                 index_of = dict(zip(roots, group["params"], strict=True))
@@ -86,12 +85,36 @@ def broadcast_optimizer_state(
         optimizer.load_state_dict(state)
 
 
-def _state_dict(optimizer: Any) -> Any:
+def _overwrite_state(optimizer: Any, root_rank: int, process_set: ProcessSet) -> bool:
+    """Collective. Where the ranks' states are built alike, nothing need be made and loaded."""
     shards = optimizer._distribution.shards if hasattr(optimizer, "_distribution") else None
-    if not (shards and shards.layout):
-        return optimizer.state_dict()
-    groups = optimizer.param_groups
-    return {"param_groups": [{key: group[key] for key in group if key not in _OWN} for group in groups]}
+    sharded = bool(shards and shards.layout)
+    held = [optimizer.state.get(each, {}) for group in optimizer.param_groups for each in group["params"]]
+    values = [value for each in held for value in each.values()]
+    # Another class may keep some of its state elsewhere.
+    plain = type(optimizer).__module__.startswith("torch.optim") and len(optimizer.state) == sum(
+        map(bool, held)
+    )
+    plain = plain and all(type(each) is torch.Tensor and not each.is_sparse for each in values)
+    build = plain and zlib.crc32(ascii((_names_by_group(optimizer), list(map(list, held)))).encode())
+    hyper = [{key: group[key] for key in group if key not in _OWN} for group in optimizer.param_groups]
+    hyper = _map_leaves(hyper, lambda each: each.cpu() if isinstance(each, torch.Tensor) else each)
+
+    name = "broadcast_optimizer_state"
+    root_is_sharded, hyper = broadcast_object((sharded, hyper), root_rank, name, process_set)
+    if not root_is_sharded:
+        if set(allgather_object(not sharded and build, name, process_set)) != {build or None}:
+            return False
+        try:
+            _broadcast(values, root_rank, process_set, name)
+        except MismatchError:  # Dtypes or shapes differ.
+            return False
+    for group, roots in zip(optimizer.param_groups, hyper, strict=True):
+        for key, value in roots.items():
+            own = group.get(key)
+            both_tensors = isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor)
+            group[key] = own.copy_(value) if both_tensors else value
+    return True
 
 
 def _names_by_group(optimizer: Any) -> list[list[str]]:

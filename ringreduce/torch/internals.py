@@ -49,3 +49,8 @@ def first_after_step(optimizer: Any, hook: Callable[..., None]) -> RemovableHand
 
 # By name. Unlike named_children(), it lists a module as often as it occurs.
 children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values as they are. The public methods need them sorted and merged first."""
+    return tensor._indices(), tensor._values()

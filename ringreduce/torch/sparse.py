@@ -12,6 +12,7 @@ from ringreduce.collectives.allreduce import Allreduce
 from ringreduce.collectives.ops import ReduceOp
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.torch.internals import sparse_entries
 from ringreduce.torch.tensors import TENSORS
 
 
@@ -28,15 +29,16 @@ def sparse_allreduce_async(
         raise TypeError(f"{subject}: the tensor's layout is {tensor.layout}. Pass tensor.to_sparse().")
     if op not in (ReduceOp.Average, ReduceOp.Sum):
         raise ValueError(f"{subject}: op must be Average or Sum. For others, reduce tensor.to_dense().")
-    tensor = tensor.detach().coalesce()
+    own_indices, own_values = sparse_entries(tensor)
     purpose = f"{ReduceOp(op).name} of a sparse {tuple(tensor.shape)}"
-    request = Allgather(TENSORS, coordinator.group, [tensor.indices().T, tensor.values()], purpose)
+    request = Allgather(TENSORS, coordinator.group, [own_indices.T, own_values], purpose)
     coordinator.submit(request, name)
 
     def result() -> torch.Tensor:
         coordinator.wait(request)
         indices, values = request.result
-        values = values / coordinator.group.size if op == ReduceOp.Average else values
+        if op == ReduceOp.Average:
+            values = (values.div_ if values.is_floating_point() else values.div)(coordinator.group.size)
         return torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False)
 
     return result
@@ -54,17 +56,20 @@ def reduce_gradient(
     sparse_shape, row_shape = parameter.shape[:sparse_dims], parameter.shape[sparse_dims:]
     touched = torch.zeros(math.prod(sparse_shape), dtype=torch.bool, device=parameter.device)
     if own is not None:
-        own = own.detach().coalesce()
-        steps = own.indices().new_tensor(touched.view(sparse_shape).stride())
-        own_rows = (own.indices() * steps[:, None]).sum(0)
-        touched[own_rows] = True
+        # On a GPU, repeated rows would be added in any order.
+        own_indices, own_values = sparse_entries(own if own.is_cpu else own.coalesce())
+        own_rows = own_indices[0]
+        for axis in range(1, sparse_dims):
+            own_rows = own_rows * sparse_shape[axis] + own_indices[axis]
+        touched.index_fill_(0, own_rows, True)
     allreduce(touched, ReduceOp.Max)
-    rows = touched.nonzero()[:, 0]
+    # NumPy is several times faster at this.
+    rows = torch.from_numpy(touched.numpy().nonzero()[0]) if touched.is_cpu else touched.nonzero()[:, 0]
     values = parameter.new_zeros((len(rows), *row_shape))
     if own is not None:
-        values[torch.searchsorted(rows, own_rows)] = own.values()
+        values.index_add_(0, torch.searchsorted(rows, own_rows.contiguous()), own_values)
     allreduce(values, op)
-    indices = touched.view(sparse_shape).nonzero().T
+    indices = rows[None] if sparse_dims == 1 else torch.stack(torch.unravel_index(rows, sparse_shape))
     return torch.sparse_coo_tensor(
         indices, values, parameter.shape, check_invariants=False, is_coalesced=True
     )

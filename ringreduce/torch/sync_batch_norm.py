@@ -67,14 +67,13 @@ class SyncBatchNorm(BatchNorm):
         self._track(mean.detach(), (variance * count / (count - 1)).detach())
         scale = torch.rsqrt(variance + self.eps) * (1 if self.weight is None else self.weight)
         shift = (0 if self.bias is None else self.bias) - mean * scale
-        shape = (-1,) + (1,) * (input.dim() - 2)
-        return torch.addcmul(shift.to(wide).view(shape), wide, scale.to(wide).view(shape)).to(input.dtype)
+        return _scale_and_shift(wide, scale, shift).to(input.dtype)
 
     def _statistics(self, input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """By allreduce, so that it works beside joined ranks; in float64, where the squares can cancel."""
         dims, count = [0, *range(2, input.dim())], input.numel() // self.num_features
         # An empty batch must stay in the graph, so that this rank takes part in backward.
-        variance, mean = torch.var_mean(input, dims, correction=0) if count else (input.sum(dims),) * 2
+        mean, variance = _Moments.apply(input) if count else (input.sum(dims),) * 2
         mean = mean.double()
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * count
         total, first, second = allreduce(sums, op=ReduceOp.Sum, process_set=self.process_set)
@@ -91,3 +90,28 @@ class SyncBatchNorm(BatchNorm):
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.to(self.running_mean), weight)
         self.running_var.lerp_(variance.to(self.running_var), weight)
+
+
+def _scale_and_shift(input: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    """By channel. A batch norm with statistics of 0 and 1 does it in one pass, backward too."""
+    if not input.numel():  # That kernel would leave the factors out of the graph.
+        return input + (scale + shift).sum().to(input)
+    unit = input.new_zeros(len(scale)), input.new_ones(len(scale))
+    return torch.batch_norm(input, scale.to(input), shift.to(input), *unit, False, 0.0, 0.0, False)
+
+
+class _Moments(torch.autograd.Function):
+    """Each channel's mean and variance, by batch norm's kernel. var_mean() is many times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, variance = torch.batch_norm_update_stats(input, None, None, 0.0)
+        ctx.save_for_backward(input, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, of_mean: torch.Tensor, of_variance: torch.Tensor) -> torch.Tensor:
+        input, mean = ctx.saved_tensors
+        count = input.numel() // len(mean)
+        slope = 2 * of_variance / count
+        return _scale_and_shift(input, slope, of_mean / count - slope * mean)

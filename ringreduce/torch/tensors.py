@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from ringreduce.collectives.arrays import ARRAYS
 from ringreduce.collectives.framework import Description, unsupported_dtype
 from ringreduce.coordinator.request import look_past
 from ringreduce.dtypes import DTYPES
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
+_REAL_NAMES = {dtype: name for dtype, name in _NAMES.items() if not dtype.is_complex}
 
 # Touching new memory a small page at a time takes longer than the transfer. NumPy asks for huge pages too.
 _LARGE_BYTES = 4 << 20
@@ -29,6 +31,22 @@ look_past(os.path.dirname(torch.__file__))
 
 class Tensors:
     def unpack(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
+        try:  # The usual tensor, in as few of PyTorch's calls as can be.
+            if (
+                tensor.is_cpu
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+                and (address := tensor.data_ptr())
+            ):
+                description = _REAL_NAMES[tensor.dtype], tensor.shape, "cpu"
+                if writable:
+                    increment_version(tensor)
+                return tensor, address, description
+        except (AttributeError, KeyError, RuntimeError):
+            pass
+        return self._unpack_any(tensor, writable)
+
+    def _unpack_any(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a torch.Tensor, not a {type(tensor).__name__}. Use torch.as_tensor().")
         name = _NAMES.get(tensor.dtype)
@@ -63,7 +81,7 @@ class Tensors:
         return list(map(_Stream, {tensor.get_device() for tensor in tensors}))
 
     def counts(self, values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32 if max(values) < 2**31 else torch.int64, device="cpu")
+        return torch.from_numpy(ARRAYS.counts(values))
 
 
 TENSORS = Tensors()

@@ -47,7 +47,7 @@ class Transport(Protocol):
     def broadcast(self, data: Buffer, root: int) -> None: ...
 
     def alltoall(self, outgoing: Sequence[Buffer], incoming: Sequence[Buffer]) -> None:
-        """The buffers are contiguous."""
+        """A buffer is scattered in the same way on both sides, and on a GPU not at all."""
 
 
 def cut(buffer: Buffer, sizes: Iterable[int]) -> list[Buffer]:

@@ -209,11 +209,12 @@ class Ring:
 
 
 def swap(wire: Wire, trades: Iterable[tuple[int, Buffer, Buffer]]) -> None:
-    """With each peer, send one contiguous buffer and receive another."""
+    """With each peer, send one buffer and receive another, each of its runs as messages of their own."""
     requests = [
-        post(buffer.slice(at, _LARGEST_MESSAGE), peer, ALLTOALL_TAG)
+        post(Buffer.at(address + at, min(size - at, _LARGEST_MESSAGE)), peer, ALLTOALL_TAG)
         for peer, outgoing, incoming in trades
         for post, buffer in ((wire.receive, incoming), (wire.send, outgoing))
-        for at in range(0, buffer.size, _LARGEST_MESSAGE)
+        for address, size in buffer.runs()
+        for at in range(0, size, _LARGEST_MESSAGE)
     ]
     wire.wait(requests)

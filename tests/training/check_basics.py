@@ -110,6 +110,24 @@ def test_broadcast_optimizer_state_carries_everything_and_takes_no_step(steps_on
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtypes_differ", [False, True])
+def test_broadcast_optimizer_state_over_a_state_of_the_same_build(dtypes_differ):
+    def stepped(rank):
+        parameter = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.Adam([parameter], torch.tensor(0.5 + rank), eps=1 + rank)
+        for _ in range(1 + rank):
+            parameter.grad = torch.full((3,), 1.0 + rank)
+            optimizer.step()
+        if dtypes_differ and rank == 0:
+            optimizer.state[parameter]["exp_avg"] = torch.zeros(3, dtype=torch.float64)
+        return optimizer
+
+    hvd.broadcast_optimizer_state(optimizer := stepped(hvd.rank()), root_rank=1)
+    actual, expected = optimizer.state_dict(), stepped(1).state_dict()
+    assert actual["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(actual["state"], expected["state"], rtol=0, atol=0)
+
+
 def test_bad_arguments():
     model = network()
     named = list(model.named_parameters())

@@ -43,3 +43,14 @@ def test_beside_a_joined_rank():
         expected = nn.BatchNorm1d(3).double()(everything[1:].flatten(0, 1))
         torch.testing.assert_close(result, expected.split(4)[hvd.rank() - 1])
     hvd.join()
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_second_derivatives(memory_format):
+    everything, results = batch(0, shape=(2 * hvd.size(), 3, 2, 2)), []
+    own = slice(2 * hvd.rank(), 2 * hvd.rank() + 2)
+    for norm, rows, wanted in (hvd.SyncBatchNorm, own, ...), (nn.BatchNorm2d, ..., own):
+        x = everything[rows].contiguous(memory_format=memory_format).requires_grad_()
+        (first,) = torch.autograd.grad(norm(3).double()(x).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), x)[0][wanted])
+    torch.testing.assert_close(*results)

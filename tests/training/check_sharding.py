@@ -52,6 +52,7 @@ OPTIMIZERS = [
     ("RMSprop", {"momentum": 0.5, "centered": True}),
     ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
     ("AdamW", {}),
+    ("AdamW", {"foreach": False}),
     ("AdamW", {"fused": True}),
     *([("Adafactor", {})] if hasattr(optim, "Adafactor") else []),
 ]
@@ -64,7 +65,7 @@ def test_weights_and_gathered_state_are_those_of_the_unsharded_optimizer(name, o
     )
     train(model, optimizer, range(4))
     train(plain, whole, range(4))
-    assert_alike(model.state_dict(), plain.state_dict())
+    assert_alike(model.state_dict(), plain.state_dict(), 0 if "foreach" in options else 1e-12)
     assert name == "Adafactor" or state_bytes(optimizer) <= 1.25 * state_bytes(whole) / hvd.size()
     optimizer.consolidate_state_dict(to=None)
     assert_alike(optimizer.state_dict(), whole.state_dict())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.optim import Optimizer
 
@@ -38,3 +40,24 @@ def grain_of(original: type[Optimizer], shard: object, rank: int) -> str:
             "not, pass shard='parameters'; if each element is updated on its own, shard='elements'."
         )
     return known
+
+
+def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether the user has left the kernel open, and PyTorch's fused Adam is safe for these parameters.
+
+    On the CPU it makes one pass over memory where the default makes eight, but PyTorch never picks it.
+    """
+    if type(optimizer).__bases__[1] not in (torch.optim.Adam, torch.optim.AdamW) or group["capturable"]:
+        return False
+    if group["fused"] is not None or group["foreach"] is not None:
+        return False
+    if not all(isinstance(each, float | int) for each in (group["lr"], *group["betas"])):
+        return False
+    # It takes all its tensors to lie alike in memory, and does not check.
+    return all(
+        each.is_cpu
+        and each.dtype in (torch.float32, torch.float64)
+        and not each.grad.is_sparse
+        and all(map(torch.Tensor.is_contiguous, (each, each.grad, *optimizer.state.get(each, {}).values())))
+        for each in group["params"]
+    )

@@ -12,6 +12,7 @@ from ringreduce.collectives.broadcast import Publish
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.torch import internals
 from ringreduce.torch.sharding.layout import Layout
+from ringreduce.torch.sharding.optimizers import can_fuse
 from ringreduce.torch.tensors import TENSORS, memory_order
 
 
@@ -29,7 +30,7 @@ class Step:
         self._coordinator, self._prepare = coordinator, prepare
         self._layout: Layout | None = None
         self._depth = 0  # A subclass's step() runs the hooks again when it calls its base's.
-        self._groups: list[tuple[dict[str, Any], list[torch.Tensor]]] = []
+        self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # With what was replaced in each.
         self._rows: dict[torch.Tensor, torch.Tensor] = {}  # What stands in for a parameter that is cut.
 
     def run(self, original_step: Callable[[], Any]) -> Any:
@@ -84,13 +85,16 @@ class Step:
                     if parameter in state:
                         state[rows] = state.pop(parameter)
                 own.append(parameter if part.axis < 0 else self._rows[parameter])
-            self._groups.append((group, group["params"]))
+            self._groups.append((group, replaced := {"params": group["params"]}))
             group["params"] = own
+            if can_fuse(self._optimizer, group):
+                replaced["fused"], group["fused"] = None, True
 
     def _widen(self) -> None:
         state = self._optimizer.state
         while self._groups:
-            group, group["params"] = self._groups.pop()
+            group, replaced = self._groups.pop()
+            group.update(replaced)
         while self._rows:
             parameter, rows = self._rows.popitem()
             if rows in state:
