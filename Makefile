@@ -7,7 +7,7 @@ WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
 INSTALL_CACHE ?= build/install
 
-.PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize lint format dist bench bench-cluster bench-sweep bench-gpu
+.PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize reference lint format dist bench bench-cluster bench-sweep bench-gpu
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -54,6 +54,9 @@ stress-elastic: $(VENV)/installed
 
 sanitize: $(VENV)/installed
 	$(BIN)/python -m tests.sanitize $(ARGS)
+
+reference: $(VENV)/installed
+	$(BIN)/python -m docs.reference
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

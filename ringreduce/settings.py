@@ -269,7 +269,7 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
 
 
 def table() -> str:
-    """The settings in Markdown, for docs/launching.md."""
+    """The settings in Markdown, for docs/reference.md."""
     rows = ["| Variable | Flags | Default | Values | Meaning |", "|---|---|---|---|---|"]
     for name, about in DECLARATIONS.items():
         flags = " ".join(f"`{flag}`" for flag in (about.flag, *about.other_flags, *about.switches) if flag)

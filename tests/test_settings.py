@@ -1,5 +1,4 @@
 import logging
-from pathlib import Path
 
 import pytest
 
@@ -75,8 +74,3 @@ def test_configuring_the_log_again_does_not_double_its_lines(capsys, monkeypatch
     logging.getLogger("ringreduce.part").info("shown")
     logging.getLogger("ringreduce.part").debug("hidden")
     assert capsys.readouterr().err == "ringreduce rank 3 INFO: shown\n"
-
-
-def test_the_manual_has_the_current_table():
-    manual = (Path(__file__).parents[1] / "docs/launching.md").read_text()
-    assert settings.table() in manual, f"the table should be:\n{settings.table()}"

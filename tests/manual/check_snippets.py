@@ -1,6 +1,7 @@
 """Runs each page's snippets in every rank, after what a reader's own script would have defined."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import ringreduce.torch as hvd
+from tests.behaviour.libraries import NumPy, Torch, everyones
 from tests.manual import snippets
 
 hvd.init()
-APART = {"launching", "tensorflow"}
+APART = {"CONTRIBUTING", "launching", "tensorflow"}
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +45,14 @@ def test_page(page):
         step(data[:8])
     assert_ranks_agree(model.weight.tolist())
     assert page != "timeline" or hvd.rank() or Path("trace.json").stat().st_size
+
+
+@pytest.mark.parametrize("lib", [NumPy(), Torch()])
+def test_the_collective_that_contributing_adds(lib, monkeypatch):
+    script = {"hvd": hvd, "everyone": hvd.global_process_set, "everyones": everyones}
+    assert list(snippets.run("CONTRIBUTING", script))
+    monkeypatch.setattr(lib.hvd, "shift", partial(script["shift"], lib.hvd.allreduce.__self__), raising=False)
+    script["test_shift"](lib)
 
 
 def test_tensorflow():

@@ -6,7 +6,7 @@ from tests.support.launch import ROOT
 
 PAGES = {
     path.stem: path
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
     if "```python" in path.read_text()
 }
 
