@@ -90,7 +90,11 @@ class Coordinator:
     def run(self, request: Request, name: str | None = None, depth: int = 1) -> None:
         """Submit and wait."""
         self.submit(request, name, False, depth + 1)
-        self.wait(request)
+        try:
+            self.wait(request)
+        except KeyboardInterrupt:  # The caller has no handle by which to free the name.
+            request.when_done(lambda: self.release_name(request))
+            raise
 
     def wait(self, request: Request) -> None:
         """Return when the request is done, or raise its error. For a GPU's work, the stream waits."""

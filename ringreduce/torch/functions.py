@@ -13,6 +13,7 @@ from ringreduce.collectives.broadcast import Broadcast
 from ringreduce.collectives.objects import allgather_object, broadcast_object
 from ringreduce.errors import MismatchError, rank_table
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.torch.order import in_own_order, names_by_group
 from ringreduce.torch.tensors import TENSORS
 
 _OWN = ("params", "param_names")  # The keys of a parameter group that are not hyper-parameters.
@@ -73,16 +74,12 @@ def broadcast_optimizer_state(
 
     # Tensors travel apart from the pickle: it would copy them, and name the root's own GPU.
     state = _map_leaves(optimizer.state_dict(), outline) if is_root else None
-    names = _names_by_group(optimizer)
+    names = names_by_group(optimizer)
     state, roots_names = broadcast_object((state, names), root_rank, "broadcast_optimizer_state", process_set)
     state = _map_leaves(state, fill) if not is_root else None
     _broadcast(tensors, root_rank, process_set, "broadcast_optimizer_state")
     if state is not None:
-        for group, own, roots in zip(state["param_groups"], names, roots_names, strict=False):
-            if own != roots and sorted(own) == sorted(roots):  # The same parameters in another order.
-                index_of = dict(zip(roots, group["params"], strict=True))
-                group["params"] = [index_of[name] for name in own]
-        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(in_own_order(state, roots_names, optimizer))
 
 
 def _overwrite_state(optimizer: Any, root_rank: int, process_set: ProcessSet) -> bool:
@@ -96,7 +93,7 @@ def _overwrite_state(optimizer: Any, root_rank: int, process_set: ProcessSet) ->
         map(bool, held)
     )
     plain = plain and all(type(each) is torch.Tensor and not each.is_sparse for each in values)
-    build = plain and zlib.crc32(ascii((_names_by_group(optimizer), list(map(list, held)))).encode())
+    build = plain and zlib.crc32(ascii((names_by_group(optimizer), list(map(list, held)))).encode())
     hyper = [{key: group[key] for key in group if key not in _OWN} for group in optimizer.param_groups]
     hyper = _map_leaves(hyper, lambda each: each.cpu() if isinstance(each, torch.Tensor) else each)
 
@@ -115,14 +112,6 @@ def _overwrite_state(optimizer: Any, root_rank: int, process_set: ProcessSet) ->
             both_tensors = isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor)
             group[key] = own.copy_(value) if both_tensors else value
     return True
-
-
-def _names_by_group(optimizer: Any) -> list[list[str]]:
-    names = optimizer._distribution.policy.names if hasattr(optimizer, "_distribution") else {}
-    return [
-        [names.get(id(each), str(place)) for place, each in enumerate(group["params"])]
-        for group in optimizer.param_groups
-    ]
 
 
 class _Outline(NamedTuple):

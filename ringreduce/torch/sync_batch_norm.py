@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -73,7 +74,7 @@ class SyncBatchNorm(BatchNorm):
         """By allreduce, so that it works beside joined ranks; in float64, where the squares can cancel."""
         dims, count = [0, *range(2, input.dim())], input.numel() // self.num_features
         # An empty batch must stay in the graph, so that this rank takes part in backward.
-        mean, variance = _Moments.apply(input) if count else (input.sum(dims),) * 2
+        mean, variance = _moments(input) if count else (input.sum(dims),) * 2
         mean = mean.double()
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * count
         total, first, second = allreduce(sums, op=ReduceOp.Sum, process_set=self.process_set)
@@ -115,3 +116,6 @@ class _Moments(torch.autograd.Function):
         count = input.numel() // len(mean)
         slope = 2 * of_variance / count
         return _scale_and_shift(input, slope, of_mean / count - slope * mean)
+
+
+_moments: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]] = _Moments.apply

@@ -75,7 +75,7 @@ class TorchModel:
         torch.manual_seed(hvd.rank())
         self.net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Dropout(0.3), nn.Linear(64, 300))
         self.optimizer = front.DistributedOptimizer(
-            torch.optim.Adam(self.net.parameters(), 0.01), shard=shard
+            torch.optim.Adam(self.net.parameters(), 0.01, foreach=False), shard=shard
         )
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.95)
         self.sampler = front.elastic.ElasticSampler(range(SAMPLES))

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import ringreduce.torch as hvd
-from ringreduce.errors import MismatchError
+from ringreduce.errors import MismatchError, RingreduceError
 from tests.training.check_sharding import assert_alike, start, state_bytes, train
 
 pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.parametrize("route", ["default"], indirect=True)]
@@ -139,3 +139,54 @@ def test_an_elastic_state_follows_the_names_where_the_ranks_have_different_order
             together()
         results.append(model.state_dict())
     assert_alike(*results)
+
+
+class Rebinding(Listing):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if each.requires_grad:
+                each.data, each.grad = each.data - 0.1 * each.grad, None
+
+
+def test_an_optimizer_may_assign_to_data_and_clear_the_gradients():
+    assert_as_unsharded(lambda *both: train(*both, range(2)), Rebinding, "elements")
+
+
+def test_an_error_that_only_the_owner_meets_raises_on_every_rank():
+    model, optimizer = start(True, optim.Adam)
+    table = nn.Embedding(2, 2, sparse=True).double()
+    hvd.broadcast_parameters(table.state_dict(), 0)
+    optimizer.add_param_group({"params": table.parameters()})
+    with pytest.raises((RuntimeError, RingreduceError), match="does not support sparse gradients") as caught:
+        train(
+            model,
+            optimizer,
+            range(1),
+            lambda *_: model(torch.ones(5).double()).sum() + table(torch.tensor(0)).sum(),
+        )
+    assert hvd.allgather_object(caught.type).count(RuntimeError) == 1
+    assert len(set(hvd.allgather_object(sum(each.sum().item() for each in model.parameters())))) == 1
+    train(model, optimizer, range(1, 4))
+
+
+class Interrupted(Listing):
+    def step(self):
+        super().step()
+        raise KeyboardInterrupt
+
+
+def test_weights_that_are_saved_after_ctrl_c_have_every_ranks_update():
+    def loop(model, optimizer):
+        with pytest.raises(KeyboardInterrupt):
+            train(model, optimizer, range(1))
+
+    assert_as_unsharded(loop, Interrupted, "parameters")
+
+
+def test_a_parameter_that_outgrows_its_state_never_reaches_the_fused_kernel():
+    parameter = nn.Parameter(torch.ones(3))
+    optimizer = hvd.DistributedOptimizer(optim.Adam([parameter]), shard=True)
+    train(None, optimizer, range(1), lambda *_: parameter.sum())
+    parameter.data = torch.ones(5)
+    with pytest.raises((RuntimeError, RingreduceError), match="must match the size"):
+        train(None, optimizer, range(1), lambda *_: parameter.sum())

@@ -53,11 +53,16 @@ def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return False
     if not all(isinstance(each, float | int) for each in (group["lr"], *group["betas"])):
         return False
-    # It takes all its tensors to lie alike in memory, and does not check.
+    # It takes all its tensors to have one shape and to lie alike in memory, and does not check.
     return all(
         each.is_cpu
         and each.dtype in (torch.float32, torch.float64)
         and not each.grad.is_sparse
-        and all(map(torch.Tensor.is_contiguous, (each, each.grad, *optimizer.state.get(each, {}).values())))
+        and each.is_contiguous()
+        and all(
+            other.shape == each.shape and other.is_contiguous()
+            for key, other in (("grad", each.grad), *optimizer.state.get(each, {}).items())
+            if key != "step"
+        )
         for each in group["params"]
     )
