@@ -49,7 +49,7 @@ class HorovodApi(Library):
         return interfaces.CuPy(arrays, team.rank) if name == "cupy" else interfaces.NumPy(arrays)
 
     def ways_to_call(self, work: Collective, interface: Interface) -> dict[Way, Call]:
-        reducible = work.dtype not in ("bfloat16", "bool", "uint8") or work.kind not in calls.REDUCING
+        reducible = work.dtype not in ("bfloat16", "bool", "int8", "uint8") or work.kind not in calls.REDUCING
         if self.name == HOROVOD and not (reducible and hasattr(self.hvd, work.function)):
             return {}
         call = calls.horovod_api(work, interface.api, dict(self._options))

@@ -19,7 +19,7 @@ from ringreduce.coordinator.request import Request
 from ringreduce.coordinator.signature import Signature
 from ringreduce.diagnostics import replicas
 from ringreduce.process_sets import ProcessSet
-from ringreduce.torch import fingerprints, stepping
+from ringreduce.torch import fingerprints, heap, stepping
 from ringreduce.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from ringreduce.torch.gradient import Policy
 from ringreduce.torch.hooks import Hooks
@@ -79,6 +79,7 @@ class Distribution:
             self._listed = listed
             watched = [] if self.policy.op == ReduceOp.Adasum else self._in_common_order()
             self.hooks.watch(self.policy, watched, dormant)
+            heap.keep_room_for_gradients(watched)
         elif not self.policy.number and not dormant:
             self.hooks.enrol(self.policy)
         return self.hooks

@@ -13,7 +13,9 @@ from tests.launcher.tools import MPICH, await_lines, needs_mpich, python
 def test_a_failing_rank(cluster):
     code = "world = start(); world.barrier()\nif world.rank == 1: os._exit(5)\ntime.sleep(300)"
     done = cluster.run(["ringrun", "-H", "host1,host2,host3", *python(code)])
-    assert (done.returncode, done.stderr) == (5, "ringrun: rank 1 on host2 exited with status 5.\n")
+    # A peer's MPI may see the socket close first, and say so.
+    ours = [line for line in done.stderr.splitlines() if not line.startswith("[mpi]")]
+    assert (done.returncode, ours) == (5, ["ringrun: rank 1 on host2 exited with status 5."])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -58,7 +58,7 @@ def test_one_report_compares_the_hosts(two_hosts):
     ("sabotage", "words"),
     [
         (
-            "Allreduce.write_back = lambda self: self.result[0].put(0, -1)",
+            "Allreduce.write_back = lambda batch: batch[0].result[0].put(0, -1)",
             "1 of 1 sums were WRONG on rank 1",
         ),
         (

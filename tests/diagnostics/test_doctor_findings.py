@@ -117,7 +117,7 @@ def test_gpus_and_their_free_memory(make, nvidia_smi):
         ("ok", "0: H100, driver 580, 79.1 GiB of 80.0 GiB free"),
         ("warning", "1: H100, driver 580, 1.0 GiB of 80.0 GiB free"),
         ("ok", "2: GB10, driver 580"),
-        ("warning", "4 ranks share 3 of them, so tensors go through "),
+        ("warning", "4 ranks share 3 of them, so they take turns, wi"),
     ]
     hidden = replace(crowded, visible_gpus="")
     assert "hides them all" in faults("GPUs", hidden)[-1]
