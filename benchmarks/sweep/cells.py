@@ -42,9 +42,8 @@ def calls(interface: str, function: str, sizes: str, ranks: int = 2, **variants:
         if work.in_turn and size <= 100 * KIB and not count:
             work = Collective(function, [size] * IN_A_ROW, interface, **variants)
         large = size >= OUT_OF_CACHE
-        sampling = (
-            {"fewest": 2 if size > 8 * OUT_OF_CACHE else 3, "patience": 40} if large else {"warm_up": 2}
-        )
+        # A virtual machine may take seconds to back memory that its guest has not used for a while.
+        sampling = {"warm_up": 4, "patience": 40} if large else {"warm_up": 2}
         cells.append(cell(".".join([interface, function, text, *words]), work, ranks, **sampling))
     return cells
 

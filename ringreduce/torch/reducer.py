@@ -25,7 +25,7 @@ from ringreduce.torch import buckets, internals, roll_call
 from ringreduce.torch.buckets import Bucket
 from ringreduce.torch.gradient import Gradient, Policy, accept
 from ringreduce.torch.roll_call import Answer, Roll
-from ringreduce.torch.sparse import reduce_gradient
+from ringreduce.torch.sparse import Rows, reduce_gradients
 
 DENSE = 100  # As a layout: above any sparse_dim(), so that it wins where the ranks differ.
 
@@ -204,11 +204,13 @@ class Reducer:
         try:
             while self._in_flight:
                 self._land()
-            for gradient, dims in sparse.items():
-                own_rows, parameter = self._take(gradient), gradient.parameter()
-                gradient.in_flight = reduce_gradient(
-                    own_rows, parameter, dims, gradient.policy.op, self.coordinator
-                )
+            for op in sorted({each.policy.op for each in sparse}):
+                alike = [each for each in sparse if each.policy.op == op]
+                rows = [Rows(self._take(each), each.parameter(), sparse[each]) for each in alike]
+                for gradient, reduced in zip(
+                    alike, reduce_gradients(rows, op, self.coordinator), strict=True
+                ):
+                    gradient.in_flight = reduced
             accept(sparse, self.rounds + 1, self.local)
         finally:
             self.rounds += 1

@@ -44,32 +44,48 @@ def sparse_allreduce_async(
     return result
 
 
-def reduce_gradient(
-    own: torch.Tensor | None, parameter: torch.Tensor, sparse_dims: int, op: int, coordinator: Coordinator
-) -> torch.Tensor:
+class Rows:
+    """One parameter's sparse gradient, of which this rank may have no rows."""
+
+    def __init__(self, own: torch.Tensor | None, parameter: torch.Tensor, sparse_dims: int) -> None:
+        self._parameter, self._sparse_shape = parameter, parameter.shape[:sparse_dims]
+        self.touched = torch.zeros(math.prod(self._sparse_shape), dtype=torch.bool, device=parameter.device)
+        self._own: tuple[torch.Tensor, torch.Tensor] | None = None
+        if own is not None:
+            # On a GPU, repeated rows would be added in any order.
+            indices, values = sparse_entries(own if own.is_cpu else own.coalesce())
+            rows = indices[0].contiguous()
+            for axis in range(1, sparse_dims):
+                rows = rows * self._sparse_shape[axis] + indices[axis]
+            self.touched.index_fill_(0, rows, True)
+            self._own = rows, values
+
+    def spread(self) -> torch.Tensor:
+        """This rank's values in the rows that any rank has touched."""
+        touched = self.touched  # NumPy is several times faster at this.
+        self._rows = (
+            torch.from_numpy(touched.numpy().nonzero()[0]) if touched.is_cpu else touched.nonzero()[:, 0]
+        )
+        values = self._parameter.new_zeros(
+            (len(self._rows), *self._parameter.shape[len(self._sparse_shape) :])
+        )
+        if self._own is not None:
+            values.index_add_(0, torch.searchsorted(self._rows, self._own[0]), self._own[1])
+        return values
+
+    def gradient(self, values: torch.Tensor) -> torch.Tensor:
+        rows, shape = self._rows, self._sparse_shape
+        indices = rows[None] if len(shape) == 1 else torch.stack(torch.unravel_index(rows, shape))
+        return torch.sparse_coo_tensor(
+            indices, values, self._parameter.shape, check_invariants=False, is_coalesced=True
+        )
+
+
+def reduce_gradients(gradients: list[Rows], op: int, coordinator: Coordinator) -> list[torch.Tensor]:
     """Reduce the rows that any rank has. Unlike an allgather, that works beside joined ranks."""
-
-    def allreduce(tensor: torch.Tensor, op: int) -> None:
-        request = Allreduce(TENSORS, coordinator.group, (tensor,), op, in_place=True)
-        coordinator.run(request, "a sparse gradient")
-
-    sparse_shape, row_shape = parameter.shape[:sparse_dims], parameter.shape[sparse_dims:]
-    touched = torch.zeros(math.prod(sparse_shape), dtype=torch.bool, device=parameter.device)
-    if own is not None:
-        # On a GPU, repeated rows would be added in any order.
-        own_indices, own_values = sparse_entries(own if own.is_cpu else own.coalesce())
-        own_rows = own_indices[0]
-        for axis in range(1, sparse_dims):
-            own_rows = own_rows * sparse_shape[axis] + own_indices[axis]
-        touched.index_fill_(0, own_rows, True)
-    allreduce(touched, ReduceOp.Max)
-    # NumPy is several times faster at this.
-    rows = torch.from_numpy(touched.numpy().nonzero()[0]) if touched.is_cpu else touched.nonzero()[:, 0]
-    values = parameter.new_zeros((len(rows), *row_shape))
-    if own is not None:
-        values.index_add_(0, torch.searchsorted(rows, own_rows.contiguous()), own_values)
-    allreduce(values, op)
-    indices = rows[None] if sparse_dims == 1 else torch.stack(torch.unravel_index(rows, sparse_shape))
-    return torch.sparse_coo_tensor(
-        indices, values, parameter.shape, check_invariants=False, is_coalesced=True
-    )
+    touched = [each.touched for each in gradients]
+    request = Allreduce(TENSORS, coordinator.group, touched, ReduceOp.Max, in_place=True)
+    coordinator.run(request, "the rows of sparse gradients")
+    values = [each.spread() for each in gradients]
+    coordinator.run(Allreduce(TENSORS, coordinator.group, values, op, in_place=True), "sparse gradients")
+    return list(map(Rows.gradient, gradients, values))

@@ -15,7 +15,7 @@ from ringreduce.torch.autotune import tuners
 from ringreduce.torch.gradient import Policy, in_doubt
 from ringreduce.torch.reducer import DENSE, Reducer, layout_of
 from ringreduce.torch.roll_call import Answer
-from ringreduce.torch.sparse import reduce_gradient
+from ringreduce.torch.sparse import Rows, reduce_gradients
 from ringreduce.torch.tensors import TENSORS
 
 
@@ -89,7 +89,8 @@ def copy_gradients(reducer: Reducer, policy: Policy, donating: bool) -> None:
                 grad.detach().zero_()
             dense.append(grad)
         elif layout:
-            grad = reduce_gradient(grad if donating else None, parameter, layout, ReduceOp.Sum, coordinator)
+            own = Rows(grad if donating else None, parameter, layout)
+            (grad,) = reduce_gradients([own], ReduceOp.Sum, coordinator)
         parameter.grad = grad if layout else None
     request = Allreduce(TENSORS, coordinator.group, dense, ReduceOp.Sum, in_place=True)
     coordinator.run(request, "gradients for the ranks that ran fewer passes")
