@@ -2,9 +2,12 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <limits>
 
 namespace ringreduce {
@@ -14,6 +17,22 @@ constexpr double kForever = std::numeric_limits<double>::infinity();
 // The coordinator thread takes its cycles from the training step, unless a caller is waiting for it.
 inline thread_local bool in_background = false;
 inline std::atomic<int> waiting_callers{0};
+
+// From Linux 6.12, a thread with a short time slice gets a busy core as soon as it wakes, and no more
+// of it in all. Otherwise the wire idles for milliseconds. Older kernels ignore the wish.
+inline void ask_for_short_turns() {
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_ns, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) || attributes.policy != SCHED_OTHER)
+    return;
+  attributes.runtime_ns = 300'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 // Throws to abandon a wait.
 inline void (*check_interrupt)() = [] {};
