@@ -179,10 +179,8 @@ NB_MODULE(_native, m) {
       .def("finalize_at_successful_exit", &MpiLibrary::finalize_at_successful_exit);
 
   m.def("start_pulse", &pulse::start);
-  m.def("mark_background_thread", [] {
-    in_background = true;
-    ask_for_short_turns();
-  });
+  m.def("mark_background_thread", [] { in_background = true; });
+  m.def("ask_for_short_turns", &ask_for_short_turns);
   m.def("count_waiting_callers", [](int change) { waiting_callers += change; });
   m.def("exit_after", [](double seconds, int status) {
     std::thread([=] {

@@ -74,3 +74,15 @@ def test_children_are_listed_as_often_as_they_occur():
 def test_sparse_entries_come_as_they_are():
     tensor = torch.sparse_coo_tensor([[2, 0, 2]], [1, 2, 3], check_invariants=True)
     assert [each.tolist() for each in internals.sparse_entries(tensor)] == [[[2, 0, 2]], [1, 2, 3]]
+
+
+def test_a_hook_that_is_added_during_backward_runs_in_that_pass_and_first():
+    parameter, order = torch.ones(1, requires_grad=True), []
+    parameter.register_post_accumulate_grad_hook(lambda _: order.append("user"))
+
+    def before(_):
+        internals.first_after_accumulation(parameter, lambda _: order.append("ours"))
+
+    parameter.register_hook(before)
+    parameter.sum().backward()
+    assert order == ["ours", "user"]

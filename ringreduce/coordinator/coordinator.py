@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from ringreduce._native import PeerLeft, count_waiting_callers, mark_background_thread
+from ringreduce._native import PeerLeft, ask_for_short_turns, count_waiting_callers, mark_background_thread
 from ringreduce.coordinator import observer
 from ringreduce.coordinator.request import Pending, Request, Site, describe_site, find_call_site
 from ringreduce.coordinator.rounds import Rounds
@@ -213,6 +213,8 @@ class Coordinator:
 
     def _serve(self) -> None:
         mark_background_thread()
+        if self.group.uses_network:
+            ask_for_short_turns()
         fruitless = 0
         while self._failure is None:
             if not self._closing and not self.rounds.under_way:

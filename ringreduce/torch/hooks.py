@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ringreduce.errors import RingreduceError
@@ -32,6 +35,8 @@ class Hooks:
         self._policy_numbers = itertools.count(1)
         self._backward: int | None = None
         self._plain_backward: int | None = None  # A pass in which the hooks only note what arrives.
+        self._hooked_after = False  # Until some pass is not plain, one hook for each parameter is enough.
+        self._hooking = threading.Lock()
         self._local = reducer.local
         self._watched: set[Policy] = set()
         self._policies: list[Policy] = []  # Those that the current pass has reached.
@@ -94,24 +99,36 @@ class Hooks:
                 gradient.parameter().grad = None if grad is None else torch.zeros_like(grad)
 
     def _attach(self, gradient: Gradient, parameter: torch.Tensor) -> None:
-        if torch.nn.parameter.is_lazy(parameter):
+        if is_lazy(parameter):
             raise ValueError(
                 f"DistributedOptimizer on rank {self.reducer.coordinator.group.job_rank}: {gradient.name} "
                 "belongs to a lazy module and has no shape yet. Run one batch through the model first."
             )
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)  # A frozen parameter takes no hooks, but keeps them for later.
-        gradient.hooks = [
-            parameter.register_hook(torch.utils.hooks.unserializable_hook(partial(self._before, gradient))),
-            parameter.register_post_accumulate_grad_hook(partial(self._after, gradient)),
-        ]
-        parameter.requires_grad_(trainable)
+        with _taking_hooks(parameter):
+            before = torch.utils.hooks.unserializable_hook(partial(self._before, gradient))
+            gradient.hooks = [parameter.register_hook(before)]
+        if self._hooked_after:
+            self._attach_after(gradient, parameter)
+
+    def _attach_after(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+        with _taking_hooks(parameter):
+            gradient.hooks.append(
+                internals.first_after_accumulation(parameter, partial(self._after, gradient))
+            )
+
+    def _hook_after(self) -> None:
+        with self._hooking:  # Autograd has a thread for each device.
+            for parameter, gradient in list(self._gradients.items()):
+                if len(gradient.hooks) == 1:
+                    self._attach_after(gradient, parameter)
+            self._hooked_after = True
 
     def _before(self, gradient: Gradient, _: Any) -> None:
         """Before accumulation, and also in autograd.grad(), which accumulates nothing."""
         if current_backward() == self._plain_backward:
+            self._local[gradient] = None
             return
         if current_backward() != self._backward:
             self._enter()
@@ -122,6 +139,10 @@ class Hooks:
             self._decide(gradient.policy)
             if self._is_plain(gradient.policy):
                 self._plain_backward = self._backward
+                self._local[gradient] = None
+                return
+        if not self._hooked_after:
+            self._hook_after()
         grad = gradient.parameter().grad
         if grad is not None and self._is_reduced(gradient, grad) and gradient.policy.due:
             gradient.put_aside(gradient.parameter())
@@ -199,6 +220,7 @@ class Hooks:
         if node is not None and (failed or self._enter_before(node.next_functions)):
             return  # Re-entrant checkpointing: the outer pass goes on.
         if self._plain_backward is not None:
+            self._forget_unaccumulated()
             self._policies[0].accumulated, self._plain_backward = bool(self._local), None
         policies, accumulated = self._policies, [each for each in self._policies if each.accumulated]
         self._backward, self._policies, self._deferred = None, [], None
@@ -218,6 +240,13 @@ class Hooks:
                 policy.due, policy.accumulated = None, False
             if self._unconcluded is None:
                 self._restore()
+
+    def _forget_unaccumulated(self) -> None:
+        """autograd.grad() accumulates nothing. If a few others lack a gradient, the reducer drops them."""
+        local = self._local
+        if local and (not self._policies[0].due or next(iter(local)).parameter().grad is None):
+            for gradient in [each for each in local if each.parameter().grad is None]:
+                del local[gradient]
 
     def _restore(self) -> None:
         while self._put_aside:
@@ -249,6 +278,15 @@ class Hooks:
 
         handles = [node.register_prehook(once) for node, _ in edges if node is not None]
         return bool(handles)
+
+
+@contextlib.contextmanager
+def _taking_hooks(parameter: torch.Tensor) -> Iterator[None]:
+    """A frozen parameter takes no hooks, but keeps them for later."""
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    yield
+    parameter.requires_grad_(trainable)
 
 
 def _is_done_soon(call: Call) -> bool:

@@ -36,6 +36,13 @@ def storage_users(tensors: Iterable[torch.Tensor]) -> list[int]:
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
+def first_after_accumulation(parameter: Any, hook: Callable[..., None]) -> RemovableHandle:
+    """A post-accumulate hook that runs before the user's."""
+    handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+    _put_first(parameter._post_accumulate_grad_hooks, handle.id)
+    return handle
+
+
 def accumulation_hooks(parameter: torch.Tensor) -> int:
     return len(parameter._post_accumulate_grad_hooks or ())
 
@@ -43,7 +50,7 @@ def accumulation_hooks(parameter: torch.Tensor) -> int:
 def first_after_step(optimizer: Any, hook: Callable[..., None]) -> RemovableHandle:
     """A step hook that runs before the user's."""
     handle: RemovableHandle = optimizer.register_step_post_hook(hook)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    _put_first(optimizer._optimizer_step_post_hooks, handle.id)
     return handle
 
 
@@ -54,3 +61,9 @@ children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrg
 def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values as they are. The public methods need them sorted and merged first."""
     return tensor._indices(), tensor._values()
+
+
+def _put_first(hooks: dict[int, Any], first: int) -> None:
+    """Not by move_to_end(), which autograd's C++ does not see."""
+    for key in [key for key in hooks if key != first]:
+        hooks[key] = hooks.pop(key)
