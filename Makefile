@@ -17,8 +17,10 @@ $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 demo: $(VENV)/installed
 	$(BIN)/ringrun -np 2 $(BIN)/python examples/digits.py
 
+# One more at a time than CI has cores, since many tests wait for a deadline.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q ringreduce
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # ARGS chooses cells. docs/installing.md lists them.
 test-install:

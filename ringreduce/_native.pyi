@@ -124,6 +124,9 @@ class MpiLibrary:
 def mark_background_thread() -> None:
     """Make this thread's waits spin less, except while a caller is waiting."""
 
+def ask_for_short_turns() -> None:
+    """This thread then gets a busy core as soon as it wakes, where the kernel can do that."""
+
 def count_waiting_callers(change: int) -> None: ...
 def exit_after(seconds: float, status: int) -> None:
     """End the process then, whatever holds the GIL."""

@@ -105,9 +105,13 @@ class Group:
         assert self.gpu.transport is not None
         return self.gpu.transport
 
+    @property
+    def uses_network(self) -> bool:
+        return self.connected and self.way.choice.transport != "shared_memory"
+
     def gains_from_overlap(self, threads_per_rank: int) -> bool:
         """Shared memory is all work for the processor, which only an idle core can do on the side."""
-        return self.way.choice.transport != "shared_memory" or self._cores > self.size * threads_per_rank
+        return self.uses_network or self._cores > self.size * threads_per_rank
 
     def allgather_counts(self, counts: Sequence[int]) -> NDArray[np.int64]:
         """One row for each rank."""
