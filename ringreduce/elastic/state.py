@@ -43,14 +43,14 @@ class State:
         self._regroup = False
 
     def state_dict(self) -> dict[str, Any]:
-        """Picklable values by name. They need not be copies."""
+        """What a commit holds: picklable values by name. They need not be copies."""
         raise NotImplementedError(f"{type(self).__name__} needs state_dict() and load_state_dict().")
 
     def load_state_dict(self, values: dict[str, Any]) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs load_state_dict().")
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They are called after a relaunch has restored a commit, when size() may be another."""
+        """Call each of these after a relaunch has restored a commit, when size() may have changed."""
         self._reset_callbacks += callbacks
 
     def register_per_rank(self, *names: str) -> None:
@@ -92,6 +92,7 @@ class State:
         """For subclasses: called before the reset callbacks."""
 
     def on_reset(self) -> None:
+        """Call reset() and the reset callbacks."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()

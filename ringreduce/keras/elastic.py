@@ -92,7 +92,7 @@ class _Resumed(NamedTuple):
 
 
 class KerasState(ObjectState):
-    """Further models and optimizers among the keyword arguments are restored in place too."""
+    """Restores a built model, its optimizer, and any others among the keyword arguments, in place."""
 
     def __init__(self, model: Any, optimizer: Any = None, backend: object = None, **kwargs: Any) -> None:
         if not internals.is_built(model):

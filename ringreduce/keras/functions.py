@@ -56,7 +56,7 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """The same, but the gradients of `local_layers` stay on each rank."""
+    """Like DistributedOptimizer, but the gradients of `local_layers` stay on each rank."""
     how = compression, sparse_as_dense, op, gradient_predivide_factor, process_set, scale_local_gradients
     reducer = Reducer(backends.current(), *how, local_layers)
     return distribute(optimizer, reducer, backward_passes_per_step, average_aggregated_gradients)
@@ -99,24 +99,28 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compressor,
 ) -> Any:
-    """Like the three below, it takes a number, an array or a tensor, and gives the back end's tensor."""
+    """The reduction of a number, an array or a tensor, as the back end's tensor. By default the average."""
     factors = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
     return _call("allreduce", value, name=name, average=average, op=op, compression=compression, **factors)
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
+    """All ranks' values joined along the first dimension, as the back end's tensor."""
     return _call("allgather", value, name=name)
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """The root's value, as the back end's tensor."""
     return _call("broadcast", value, root_rank=root_rank, name=name)
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = ReduceOp.Average) -> Any:
+    """This rank's share of the rows of the reduction, as the back end's tensor."""
     return _call("reducescatter", value, name=name, op=op)
 
 
 def broadcast_global_variables(root_rank: int) -> None:
+    """Always raises: Keras 3 has no global variables. Use BroadcastGlobalVariablesCallback."""
     raise RuntimeError(
         "Keras 3 has no global variables to broadcast. "
         f"Pass callbacks.BroadcastGlobalVariablesCallback({root_rank}) to fit()."

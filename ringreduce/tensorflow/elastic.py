@@ -42,7 +42,7 @@ class _VariablesHandler(StateHandler):
 
 
 class TensorFlowState(ObjectState):
-    """Variables and tf.random.Generators among the keyword arguments are restored in place too."""
+    """Restores `variables` in place, and any variables and tf.random.Generators among the other values."""
 
     def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
         listed = tf.compat.v1.global_variables() if variables is None else list(variables)

@@ -57,17 +57,19 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = everyone,
 ) -> T:
-    """The root's object. Like the two below, it works at once and needs no session."""
+    """The root's object. It works at once, and ignores `session`."""
     return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def broadcast_object_fn(
     root_rank: int = 0, session: Any = None, name: str | None = None, process_set: ProcessSet = everyone
 ) -> Callable[[T], T]:
+    """A function of one object that calls broadcast_object() with these arguments."""
     return lambda obj: objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def allgather_object(
     obj: T, session: Any = None, name: str | None = None, process_set: ProcessSet = everyone
 ) -> list[T]:
+    """Every rank's object, in rank order. It works at once, and ignores `session`."""
     return objects.allgather_object(obj, name, process_set)

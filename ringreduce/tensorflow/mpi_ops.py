@@ -149,28 +149,31 @@ def join() -> Any:
 
 @as_written
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """Like the four below, it is read when the graph runs and not when it is traced."""
+    """The process set's size, read when the graph runs and not when it is traced."""
     return Peers(process_set_id, name).number("query", "size")
 
 
 @as_written
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """1 or 0; -1 before init(), and -2 for an unknown id."""
+    """Whether this rank is in the set: 1 or 0; -1 before init(), and -2 for an unknown id."""
     return Peers(process_set_id, name).number("query", "included")
 
 
 @as_written
 def rank_op(name: str | None = None) -> Any:
+    """rank(), read when the graph runs."""
     return Peers(0, name).number("query", "rank")
 
 
 @as_written
 def local_rank_op(name: str | None = None) -> Any:
+    """local_rank(), read when the graph runs."""
     return Peers(0, name).number("query", "local_rank")
 
 
 @as_written
 def local_size_op(name: str | None = None) -> Any:
+    """local_size(), read when the graph runs."""
     return Peers(0, name).number("query", "local_size")
 
 

@@ -14,7 +14,7 @@ from ringreduce.tensorflow.peers import Peers
 
 @keras.saving.register_keras_serializable("ringreduce")
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """Every sample counts the same, however the ranks' batches differ in size."""
+    """Batch normalization over all ranks. Every sample counts the same, whatever its batch's size."""
 
     def __init__(self, fused: bool = False, **kwargs: Any) -> None:
         if fused:

@@ -85,7 +85,7 @@ def DistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Wrap a tape, before or after it records."""
+    """A tape whose gradient() is reduced over the ranks. Wrap it before or after it records."""
     how = compression, sparse_as_dense, op, gradient_predivide_factor, process_set, scale_local_gradients
     return _Tape(gradtape, Reducer(TENSORFLOW, *how))
 
@@ -105,6 +105,6 @@ def PartialDistributedGradientTape(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """The same, but the gradients of `local_layers` stay on each rank."""
+    """Like DistributedGradientTape, but the gradients of `local_layers` stay on each rank."""
     how = compression, sparse_as_dense, op, gradient_predivide_factor, process_set, scale_local_gradients
     return _Tape(gradtape, Reducer(TENSORFLOW, *how, local_layers))
