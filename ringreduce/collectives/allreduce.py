@@ -50,7 +50,10 @@ class Allreduce(SameShapeRequest):
             transport = group.transport(device)
             source, target = cls.buffers(batch, indices)
             if signature.prescale != 1:
-                transport.memory.scale(target, source, ops.scaling(dtype, signature.prescale))
+                # What stands in for a joined rank would no longer be neutral.
+                if present := [each for each in batch if not isinstance(each, AbsentAllreduce)]:
+                    own, scaled = (source, target) if len(batch) == 1 else cls.buffers(present, indices)
+                    transport.memory.scale(scaled, own, ops.scaling(dtype, signature.prescale))
                 source = target
             if signature.op == "Adasum":
                 sizes = some(signature.sizes, indices)

@@ -86,32 +86,57 @@ def _overwrite_state(optimizer: Any, root_rank: int, process_set: ProcessSet) ->
     """Collective. Where the ranks' states are built alike, nothing need be made and loaded."""
     shards = optimizer._distribution.shards if hasattr(optimizer, "_distribution") else None
     sharded = bool(shards and shards.layout)
+    own = sharded, _hyper_parameters(optimizer)
+    root_is_sharded, roots = broadcast_object(own, root_rank, "broadcast_optimizer_state", process_set)
+    if not root_is_sharded and not _overwrite_tensors(optimizer, sharded, root_rank, process_set):
+        return False
+    if process_set.coordinator().group.job_rank != root_rank:
+        _set_hyper_parameters(optimizer, roots)
+    return True
+
+
+def _overwrite_tensors(optimizer: Any, sharded: bool, root_rank: int, process_set: ProcessSet) -> bool:
+    """Collective. If any rank's state is built differently, it changes nothing and returns False."""
     held = [optimizer.state.get(each, {}) for group in optimizer.param_groups for each in group["params"]]
     values = [value for each in held for value in each.values()]
-    # Another class may keep some of its state elsewhere.
-    plain = type(optimizer).__module__.startswith("torch.optim") and len(optimizer.state) == sum(
-        map(bool, held)
+    plain = (
+        not sharded
+        and type(optimizer).__module__.startswith("torch.optim")  # Others may keep state elsewhere.
+        and len(optimizer.state) == sum(map(bool, held))
+        and all(type(each) is torch.Tensor and not each.is_sparse for each in values)
     )
-    plain = plain and all(type(each) is torch.Tensor and not each.is_sparse for each in values)
-    build = plain and zlib.crc32(ascii((names_by_group(optimizer), list(map(list, held)))).encode())
-    hyper = [{key: group[key] for key in group if key not in _OWN} for group in optimizer.param_groups]
-    hyper = _map_leaves(hyper, lambda each: each.cpu() if isinstance(each, torch.Tensor) else each)
-
-    name = "broadcast_optimizer_state"
-    root_is_sharded, hyper = broadcast_object((sharded, hyper), root_rank, name, process_set)
-    if not root_is_sharded:
-        if set(allgather_object(not sharded and build, name, process_set)) != {build or None}:
-            return False
-        try:
-            _broadcast(values, root_rank, process_set, name)
-        except MismatchError:  # Dtypes or shapes differ.
-            return False
-    for group, roots in zip(optimizer.param_groups, hyper, strict=True):
-        for key, value in roots.items():
-            own = group.get(key)
-            both_tensors = isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor)
-            group[key] = own.copy_(value) if both_tensors else value
+    build = zlib.crc32(ascii((names_by_group(optimizer), list(map(list, held)))).encode()) if plain else None
+    builds = set(allgather_object(build, "broadcast_optimizer_state", process_set))
+    if None in builds or len(builds) > 1:
+        return False
+    try:
+        _broadcast(values, root_rank, process_set, "broadcast_optimizer_state")
+    except MismatchError:  # Dtypes or shapes differ.
+        return False
     return True
+
+
+def _hyper_parameters(optimizer: Optimizer) -> Any:
+    """Each group's, with tensors on the CPU: a pickle would name the root's own GPU."""
+    groups = [{key: group[key] for key in group if key not in _OWN} for group in optimizer.param_groups]
+    return _map_leaves(groups, lambda each: each.cpu() if isinstance(each, torch.Tensor) else each)
+
+
+def _set_hyper_parameters(optimizer: Optimizer, roots: list[dict[str, Any]]) -> None:
+    """Tensors keep their identity, except where groups share one and the root's values differ."""
+    written: set[torch.Tensor] = set()
+    for group, values in zip(optimizer.param_groups, roots, strict=True):
+        for key in group.keys() - values.keys() - set(_OWN):
+            del group[key]
+        for key, value in values.items():
+            own = group.get(key)
+            if not (isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor)):
+                group[key] = value
+            elif own not in written and (own.dtype, own.shape) == (value.dtype, value.shape):
+                own.detach().copy_(value)
+                written.add(own)
+            elif own.dtype != value.dtype or not own.cpu().equal(value):
+                group[key] = value.to(own.device)
 
 
 class _Outline(NamedTuple):

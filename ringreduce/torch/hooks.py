@@ -284,9 +284,9 @@ class Hooks:
 def _taking_hooks(parameter: torch.Tensor) -> Iterator[None]:
     """A frozen parameter takes no hooks, but keeps them for later."""
     trainable = parameter.requires_grad
-    parameter.requires_grad_(True)
+    parameter.requires_grad = True  # Under vmap(), requires_grad_() raises.
     yield
-    parameter.requires_grad_(trainable)
+    parameter.requires_grad = trainable
 
 
 def _is_done_soon(call: Call) -> bool:

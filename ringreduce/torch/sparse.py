@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -34,6 +35,7 @@ def sparse_allreduce_async(
     request = Allgather(TENSORS, coordinator.group, [own_indices.T, own_values], purpose)
     coordinator.submit(request, name)
 
+    @functools.cache  # It divides in place.
     def result() -> torch.Tensor:
         coordinator.wait(request)
         indices, values = request.result

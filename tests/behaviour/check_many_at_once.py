@@ -77,3 +77,14 @@ def test_a_name_that_returns_is_still_compared_and_keeps_no_tensor():
     hvd.synchronize(hvd.allreduce_async_(np.ones(2), name="known"))
     with pytest.raises(TypeError, match=f"allreduce 'known' on rank {hvd.rank()}"):
         hvd.allreduce_async_([1.0, 1.0], name="known")
+
+
+@pytest.mark.parametrize(("op", "factor"), [(hvd.Product, 2), (hvd.Min, -1), (hvd.Max, 0)])
+def test_a_joined_rank_stays_neutral_under_a_prescale(lib, op, factor):
+    if hvd.rank() == 0:
+        how, threes = {"op": op, "prescale_factor": factor}, lib.tensor(np.full(2, 3.0))
+        handles = [lib.hvd.allreduce_async(threes, name=f"scaled {index}", **how) for index in range(3)]
+        results = [*map(hvd.synchronize, handles), lib.hvd.allreduce(threes, **how)]
+    hvd.join()
+    for result in results if hvd.rank() == 0 else ():
+        lib.assert_same(result, np.full(2, 3.0 * factor))

@@ -103,3 +103,9 @@ def test_a_score_does_not_depend_on_the_number_of_ranks(length, shuffle):
     assert hvd.average_metric(scores[own].mean(), len(own)) == pytest.approx(
         scores.mean().item(), nan_ok=True
     )
+
+
+def test_a_sparse_result_may_be_asked_for_twice():
+    result = hvd.sparse_allreduce_async(torch.ones(2).to_sparse(), "twice", hvd.Average)
+    for each in result(), result():
+        torch.testing.assert_close(each.to_dense(), torch.ones(2))

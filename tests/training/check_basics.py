@@ -140,3 +140,29 @@ def test_bad_arguments():
     }.items():
         with pytest.raises(ValueError, match=f"rank {hvd.rank()}: .*{cause}"):
             hvd.DistributedOptimizer(sgd(model.parameters()), **options)
+
+
+def test_broadcast_optimizer_state_parts_groups_that_share_a_tensor():
+    groups = [{"params": [torch.nn.Parameter(torch.ones(1))]} for _ in range(2)]
+    optimizer = torch.optim.Adam(groups, lr=(lr := torch.tensor(1.0 + hvd.rank())))
+    optimizer.param_groups[1].update({"initial_lr": 9} if hvd.rank() else {"lr": torch.tensor(0.25)})
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [1, 0.25]
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert "initial_lr" not in optimizer.param_groups[1]
+
+
+def test_gradients_under_vmap_between_steps():
+    alone = hvd.add_process_set([0])  # With hooks that have seen only plain passes.
+    try:
+        if hvd.rank() == 0:
+            model = torch.nn.Linear(2, 2)
+            sgd = torch.optim.SGD(model.parameters(), 0.1)
+            optimizer = hvd.DistributedOptimizer(sgd, model.named_parameters(), process_set=alone)
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            output = model(torch.ones(2))
+            (jacobian,) = torch.vmap(lambda row: torch.autograd.grad(output, model.bias, row))(torch.eye(2))
+            assert jacobian.equal(torch.eye(2))
+    finally:
+        hvd.remove_process_set(alone)
