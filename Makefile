@@ -5,6 +5,7 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/tensorflow/*)
 FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp tests/sanitize/*.cpp tests/sanitize/*.h)
 WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
+WAITING := $(addprefix tests/,cluster diagnostics elastic launcher watchdog)
 INSTALL_CACHE ?= build/install
 
 .PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize reference lint format dist bench bench-cluster bench-sweep bench-gpu
@@ -17,10 +18,11 @@ $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 demo: $(VENV)/installed
 	$(BIN)/ringrun -np 2 $(BIN)/python examples/digits.py
 
-# One more at a time than CI has cores, since many tests wait for a deadline.
+# Tests that mostly wait for deadlines run side by side. The others' ranks need the cores to themselves.
 test: $(VENV)/installed
 	$(BIN)/python -m compileall -q ringreduce
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(WAITING) $(ARGS)
+	$(BIN)/python -m pytest $(addprefix --ignore=,$(WAITING)) $(ARGS)
 
 # ARGS chooses cells. docs/installing.md lists them.
 test-install:

@@ -14,7 +14,7 @@ from ringreduce.torch.optimizer import Distributed
 PAGE = Path(__file__).with_suffix(".md")
 MODULES = {
     "ringreduce": "NumPy and CuPy arrays. `ringreduce.torch` has the same [collectives](collectives.md).",
-    "ringreduce.elastic": "See [elastic training](elastic.md). Each front end has these as `hvd.elastic`.",
+    "ringreduce.elastic": "See [elastic training](elastic.md#state).",
     "ringreduce.data": "Data loaders.",
     "ringreduce.torch": "See [PyTorch](pytorch.md).",
     "ringreduce.torch.elastic": "",
@@ -24,7 +24,7 @@ MODULES = {
     "ringreduce.keras.callbacks": "",
     "ringreduce.keras.elastic": "",
 }
-INTERNAL = {"ARRAYS", "Collectives", "commit_if_due", "coordinator", "register", "unregister"}
+INTERNAL = {"ARRAYS", "Collectives", "TENSORS", "commit_if_due", "coordinator", "register", "unregister"}
 
 Seen = set[tuple[str, int]]
 

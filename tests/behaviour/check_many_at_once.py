@@ -18,7 +18,7 @@ def test_every_kind_of_request_in_a_crowd(lib):
         hvd.barrier()  # The others have submitted everything by now, so it matches in few rounds.
     started = []
     for index in range(12):
-        dtype, root, rows = "int64" if index % 3 else "float32", index % 2, 5 + 30 * (index == 5)
+        dtype, root, rows = "int64" if index % 3 else "float32", index % 2 % hvd.size(), 5 + 30 * (index == 5)
         same = [values(each, index, rows, dtype) for each in ranks]
         ragged = [values(each, index, (each + index) % 3, dtype) for each in ranks]
         splits = [[(index + each * to) % 3 for to in ranks] for each in ranks]
@@ -72,8 +72,9 @@ def test_a_name_that_returns_is_still_compared_and_keeps_no_tensor():
         hvd.synchronize(hvd.allreduce_async_(array, name="known"))
         del array
         assert alive() is None
-    with pytest.raises(hvd.MismatchError, match="shape"):
-        hvd.synchronize(hvd.allreduce_async_(np.ones(2 + (hvd.rank() == 1)), name="known"))
+    if hvd.size() > 1:
+        with pytest.raises(hvd.MismatchError, match="shape"):
+            hvd.synchronize(hvd.allreduce_async_(np.ones(2 + (hvd.rank() == 1)), name="known"))
     hvd.synchronize(hvd.allreduce_async_(np.ones(2), name="known"))
     with pytest.raises(TypeError, match=f"allreduce 'known' on rank {hvd.rank()}"):
         hvd.allreduce_async_([1.0, 1.0], name="known")

@@ -99,11 +99,19 @@ def test_accumulation(way):
     assert_alike(ours, fit(network(0), SGD(0.1, 0.9, clipnorm=0.5), batches()))
 
 
-def test_compression(alone):
-    optimizer = hvd.DistributedOptimizer(SGD(0.1, 0.9), compression=hvd.Compression.fp16)
-    ours = fit_together(network(hvd.rank()), optimizer)
-    assert_alike(ours, alone, tolerance=2e-3)
-    assert not np.allclose(ours[0], alone[0], rtol=0, atol=1e-6)
+@pytest.mark.parametrize(("transport", "errors"), [("shared_memory", (0, 1e-6)), ("ring", (1e-5, 2e-3))])
+def test_compression_rounds_between_hosts_only(transport, errors, monkeypatch):
+    hvd.shutdown()
+    monkeypatch.setenv("RINGREDUCE_TRANSPORT", transport)
+    hvd.init()
+    terms = np.random.default_rng(0).random((hvd.size(), 128, 128), "float32")
+    variable = keras.Variable(np.zeros_like(terms[0]))
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), compression=hvd.Compression.fp16)
+    optimizer.apply([keras.ops.convert_to_tensor(terms[hvd.rank()])], [variable])
+    hvd.shutdown()
+    monkeypatch.undo()
+    hvd.init()
+    assert errors[0] <= abs(variable.numpy() + terms.mean(0)).max() <= errors[1]
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
