@@ -5,7 +5,8 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/tensorflow/*)
 FORMATTED := $(NATIVE) $(wildcard csrc/*.cu tests/gpu/double/*.cpp tests/sanitize/*.cpp tests/sanitize/*.h)
 WHEELS ?= build/wheels
 TENSORFLOWS ?= 2.16 2.21
-WAITING := $(addprefix tests/,cluster diagnostics elastic launcher watchdog)
+WAITING := $(addprefix tests/,cluster diagnostics elastic launcher watchdog) \
+  $(patsubst %,tests/test_%.py,kernels lifetime mpi_assumptions negotiation process_sets)
 INSTALL_CACHE ?= build/install
 
 .PHONY: demo test test-install test-gpu test-slurm test-tensorflow-versions stress stress-elastic sanitize reference lint format dist bench bench-cluster bench-sweep bench-gpu

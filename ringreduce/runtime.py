@@ -64,10 +64,12 @@ def current_job() -> Job:
 
 
 def rank() -> int:
+    """This process's number in the job, from 0."""
     return current_job().rank
 
 
 def size() -> int:
+    """The number of ranks in the job."""
     return current_job().size
 
 
@@ -77,6 +79,7 @@ def local_rank() -> int:
 
 
 def local_size() -> int:
+    """The number of ranks on this host."""
     return len(current_job().topology.local_ranks)
 
 
@@ -86,6 +89,7 @@ def cross_rank() -> int:
 
 
 def cross_size() -> int:
+    """The number of hosts that have a rank with this local rank."""
     return len(current_job().topology.lane(local_rank()))
 
 

@@ -164,3 +164,15 @@ def test_shared_memory_goes_with_its_process_set_and_needs_no_garbage_collection
         """
     job = run_script(3, source)
     assert job.returncode == 0, job.stdout
+
+
+def test_an_object_of_a_class_that_only_its_sender_has_defined():
+    source = """
+        if hvd.rank() == 0:
+            class Scaler:
+                def apply(self, value):
+                    return 3 * value
+            own = [bytes(1 << 20), Scaler()]
+        print("got", hvd.broadcast_object(own if hvd.rank() == 0 else None)[1].apply(2))
+        """
+    assert run_script(2, source).stdout.count("got 6") == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 from itertools import accumulate, pairwise
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # A pickle starts with another byte. The reason follows, so that no rank is left waiting or wondering.
 _UNPICKLABLE = b"!"
+_LARGEST_FRAME = 256 << 10
 
 
 def broadcast_object(
@@ -61,14 +63,22 @@ def _gather(
     return pickles
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        # Each object that is not built in is looked up here, which in a ChainMap takes a microsecond.
-        tables = reversed(cloudpickle.Pickler.dispatch_table.maps)
-        self.dispatch_table = {kind: reducer for table in tables for kind, reducer in table.items()}
-        super().__init__(file)
+class _Sink(io.BytesIO):
+    names_the_script = False
+
+    def write(self, data: Any) -> int:
+        """Names come in pickle's frames. What is larger is one string's or array's contents."""
+        if type(data) is bytes and len(data) <= _LARGEST_FRAME and b"__main__" in data:
+            self.names_the_script = True
+        return super().write(data)
 
 
 def _pickle(obj: Any) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(obj)
-    return file.getvalue()
+    """As cloudpickle would, which takes half as long again, and so is left for what needs it."""
+    if not cloudpickle.list_registry_pickle_by_value():
+        with contextlib.suppress(Exception):
+            pickle.dump(obj, sink := _Sink(), pickle.HIGHEST_PROTOCOL)
+            if not sink.names_the_script:
+                return sink.getvalue()
+    pickled: bytes = cloudpickle.dumps(obj)
+    return pickled

@@ -34,6 +34,11 @@ def is_due(step: int) -> bool:
     return (step in _FIRST_STEPS or step % _PERIOD == 0) and runtime.current_job().settings.check_replicas
 
 
+def epsilon_of(is_16_bit: bool) -> float:
+    """For frameworks whose samples are taken in float32."""
+    return 2**-7 if is_16_bit else 2**-23
+
+
 def tolerance(epsilon: float) -> float:
     """Hosts with different processors may round an update differently."""
     return max(1e-4, 8 * epsilon)

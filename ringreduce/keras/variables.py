@@ -70,5 +70,5 @@ def fingerprints(variables: Sequence[Any], optimizer: Any) -> Iterator[replicas.
     for variable in variables:
         flat = to_numpy(variable).reshape(-1)
         samples = flat[:: len(flat) // replicas.SAMPLES + 1].astype(np.float64)
-        epsilon = 2**-7 if variable.dtype.endswith("16") else 2**-23
+        epsilon = replicas.epsilon_of(variable.dtype.endswith("16"))
         yield replicas.Fingerprint(f"variable {variable.path!r}", samples, replicas.tolerance(epsilon), _CURE)

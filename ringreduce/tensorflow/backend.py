@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from ringreduce import runtime
 from ringreduce.collectives.ops import ReduceOp
-from ringreduce.diagnostics.replicas import SAMPLES
+from ringreduce.diagnostics.replicas import SAMPLES, epsilon_of
 from ringreduce.keras.backends.base import Backend, F, Reduction
 from ringreduce.keras.reducer import Reducer
 from ringreduce.process_sets import ProcessSet
@@ -158,7 +158,7 @@ class TensorFlow(Backend):
             places = constant(tuple(range(0, size, size // SAMPLES + 1)), tf.int64)
             flat = tf.raw_ops.Gather(params=tf.reshape(variable, constant((-1,), tf.int32)), indices=places)
             samples.append(tf.cast(flat, tf.float32))
-            about += [variable.name, flat.shape[0], 2**-7 if variable.dtype.size == 2 else 2**-23]
+            about += [variable.name, flat.shape[0], epsilon_of(variable.dtype.size == 2)]
         values = tf.stop_gradient(tf.concat(samples, constant(0, tf.int32)))
         # Not id(), which one rank may reuse where another does not.
         model = vars(chosen[0]).setdefault("ringreduce_number", next(_numbers))
