@@ -96,3 +96,20 @@ def test_more_than_2_to_the_31_elements(env):
         print("checked", length)
         """
     assert figures(run_script(2, source, timeout=200, env=env), "checked") == [2**31 + 1001] * 2
+
+
+def test_gradients_are_not_faulted_in_again_on_every_step():
+    source = """
+        import resource, torch, ringreduce.torch
+
+        parameters = [torch.nn.Parameter(torch.ones(1 << 18)) for _ in range(40)]
+        optimizer = ringreduce.torch.DistributedOptimizer(torch.optim.SGD(parameters))
+        faults = []
+        for _ in range(12):
+            optimizer.zero_grad()
+            sum(each.sum() for each in parameters).backward()
+            optimizer.step()
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print("faults", np.median(np.diff(faults)))
+        """
+    assert max(figures(run_script(2, source), "faults")) < 1000  # The gradients have 10,240 pages.

@@ -79,7 +79,7 @@ class Distribution:
             self._listed = listed
             watched = [] if self.policy.op == ReduceOp.Adasum else self._in_common_order()
             self.hooks.watch(self.policy, watched, dormant)
-            heap.keep_room_for_gradients(watched)
+            heap.keep_room_for(each for each in watched if each.requires_grad)
         elif not self.policy.number and not dormant:
             self.hooks.enrol(self.policy)
         return self.hooks

@@ -21,16 +21,17 @@ _NEGLIGIBLE = 1 << 20
 _kept = 0
 
 
-def keep_room_for_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """Unless the user has tuned malloc."""
+def keep_room_for(gradients: Iterable[torch.Tensor]) -> None:
+    """Or for tensors of their sizes."""
     global _kept
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    tuned = (
-        "_threshold" in tunables or {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
-    )
-    size = sum(each.nbytes for each in parameters if each.is_cpu and each.requires_grad)
+    size = sum(each.nbytes for each in gradients if each.is_cpu)
     wanted = min(max(2 * size, _LEAST_KEPT), _MOST_KEPT)  # Activations lie among them.
-    if size > _NEGLIGIBLE and wanted > _kept and not tuned:
+    if size > _NEGLIGIBLE and wanted > _kept and not _tuned_by_user():
         _kept, mallopt = wanted, ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
         mallopt(_TRIM_THRESHOLD, wanted)
+
+
+def _tuned_by_user() -> bool:
+    by_variable = "MALLOC_TRIM_THRESHOLD_" in os.environ or "MALLOC_MMAP_THRESHOLD_" in os.environ
+    return by_variable or "_threshold" in os.environ.get("GLIBC_TUNABLES", "")

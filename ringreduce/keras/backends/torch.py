@@ -7,6 +7,7 @@ from typing import Any
 
 import ringreduce.torch
 from ringreduce.keras.backends.base import Backend, Reduction
+from ringreduce.torch import heap
 from ringreduce.torch.tensors import TENSORS
 
 
@@ -17,6 +18,7 @@ class Torch(Backend):
         return True
 
     def allreduce(self, tensors: Sequence[Any], how: Reduction, name: str, purpose: str = "") -> list[Any]:
+        heap.keep_room_for(tensors)
         return how.run(TENSORS, tensors, name, purpose)
 
     def cond(self, conditions: Sequence[Any], if_any: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
