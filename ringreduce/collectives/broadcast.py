@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ringreduce._native import Buffer
 from ringreduce.collectives import gradients
 from ringreduce.collectives.framework import Framework
 from ringreduce.collectives.operands import SameShapeRequest, signature_of
@@ -76,6 +75,6 @@ class Publish(SameShapeRequest):
             by_root: list[list[int]] = [[] for _ in range(group.size)]
             for index in indices:
                 by_root[request._roots[index]].append(index)
-            parts: list[Buffer] = [cls.buffers(batch, each)[0] for each in by_root]
+            parts = [cls.buffers(batch, each)[0] for each in by_root]
             group.transport(device).allgather(parts[group.rank], parts)
         cls.write_back(batch)

@@ -102,8 +102,7 @@ class Coordinator:
             self._await(request)
         elif self._unfinished and not self._rung:
             self._wake()
-        if (name := request.name) is not None and self._in_flight.get(name) is request.site:
-            del self._in_flight[name]
+        self.release_name(request)
         if request.error is not None:
             raise request.error
         if request.flight is not None:

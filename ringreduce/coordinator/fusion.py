@@ -10,20 +10,16 @@ from ringreduce.coordinator.request import Request
 def fuse(requests: Iterable[Request], threshold: int) -> list[list[Request]]:
     """Batches in the order of their first requests. Every rank gets the same ones."""
     batches: list[list[Request]] = []
-    filling: dict[str, tuple[list[Request], int]] = {}  # By key: the last batch, and the room in it.
-    key: str | None = None
-    batch: list[Request] = []
-    room = -1
+    filling: dict[str, list[Request]] = {}
+    room: dict[str, int] = {}
     for request in requests:
-        signature = request.signature
-        if signature.fusion_key != key or signature.size > room:
-            if key is not None:
-                filling[key] = batch, room
-            key = signature.fusion_key if threshold else None
-            batch, room = filling.get(key or "", (batch, -1))
-            if signature.size > room:
-                batch, room = [], -1 if key is None else threshold
-                batches.append(batch)
-        batch.append(request)
-        room -= signature.size
+        key, size = request.signature.fusion_key, request.signature.size
+        if key is None or not threshold:
+            batches.append([request])
+            continue
+        if size > room.get(key, -1):
+            filling[key], room[key] = [], threshold
+            batches.append(filling[key])
+        filling[key].append(request)
+        room[key] -= size
     return batches

@@ -154,7 +154,7 @@ class Encoder:
             request.site = site
             details: dict[str, object] = {"from": request.call_site, "tensors": len(signature.tensors)}
             if not any(FREE in tensor.shape for tensor in signature.tensors):
-                details["bytes"] = sum(signature.sizes)
+                details["bytes"] = signature.size
             details["type"] = ", ".join(f"{dtype} on {device}" for dtype, device in signature.kinds)
             title = signature.collective + ("" if name is None else f" {name}")
             found = self._descriptions[key] = json.dumps(title), json.dumps(details)[1:-1], subject

@@ -55,7 +55,7 @@ class TransferTuner:
     def run(self, batch: Sequence[Request]) -> None:
         """Carry out a batch of CPU tensors."""
         group, signature = self._group, batch[0].signature
-        size = sum(sum(request.signature.sizes) for request in batch)
+        size = sum(request.signature.size for request in batch)
         if not size:
             return batch[0].run(batch, group)
         dropped = max(size.bit_length() - 2, 0)
