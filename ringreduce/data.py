@@ -87,5 +87,10 @@ class AsyncDataLoaderMixin:
         prefetcher.start()
         try:
             yield from map(self._process_batch, prefetcher.batches())
+            if self._prefetcher is not prefetcher:  # Ending quietly would cut the epoch short.
+                raise RuntimeError(
+                    f"a second pass over this {type(self).__name__} has ended the one that was under way. "
+                    "Use one loader for each, or async_loader_queue_size=0."
+                )
         finally:
             prefetcher.close()

@@ -35,3 +35,10 @@ def test_a_data_loader_starts_each_pass_afresh_and_raises_its_errors(size):
     with pytest.raises(OSError, match="the disk went"):
         seen.extend(iter(loader))
     assert seen == [0, 1, 4, 9, 16] and threading.active_count() <= threads
+
+
+def test_a_pass_that_a_second_one_has_ended_raises():
+    loader = type("Prefetching", (AsyncDataLoaderMixin, Squares), {})(1)
+    with pytest.raises(RuntimeError, match="a second pass over this Prefetching"):
+        for _ in loader:
+            next(iter(loader))
