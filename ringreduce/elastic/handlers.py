@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -82,8 +82,11 @@ class _ContainerHandler(StateHandler):
             (handler := find(each)) and handler.replicated for each in _items(value).values()
         )
 
+    def inner(self) -> Iterator[StateHandler]:
+        return filter(None, map(self._find, _items(self.value).values()))
+
     def gather(self, wanted: bool) -> None:
-        for handler in filter(None, map(self._find, _items(self.value).values())):
+        for handler in self.inner():
             handler.gather(wanted)
 
     def state_dict(self) -> dict[Any, tuple[bool, Any]]:
@@ -122,6 +125,15 @@ def nested(value: Any, find: Find, depth: int = _DEPTH) -> StateHandler | None:
     found = [nested(each, find, depth - 1) is not None for each in _items(value).values()]
     fits = any(found) and (all(found) or type(value) is not tuple)  # A tuple's items cannot be replaced.
     return _ContainerHandler(value, partial(nested, find=find, depth=depth - 1)) if fits else None
+
+
+def leaves(handler: StateHandler) -> Iterator[Any]:
+    """The values that it restores in place, also those inside containers."""
+    if isinstance(handler, _ContainerHandler):
+        for each in handler.inner():
+            yield from leaves(each)
+    else:
+        yield handler.value
 
 
 def handler_for(value: Any) -> StateHandler | None:

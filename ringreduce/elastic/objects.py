@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import reprlib
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,11 +13,13 @@ from ringreduce.collectives import control
 from ringreduce.collectives.objects import broadcast_object
 from ringreduce.elastic import sampler
 from ringreduce.elastic.commits import OWN, Contents
-from ringreduce.elastic.handlers import StateDictHandler, StateHandler, handler_for, nested
+from ringreduce.elastic.handlers import StateDictHandler, StateHandler, handler_for, leaves, nested
 from ringreduce.elastic.sampler import ElasticSampler
 from ringreduce.elastic.state import State
 from ringreduce.errors import RingreduceError
 from ringreduce.process_sets import ProcessSet, global_process_set
+
+_IN_PLACE = "restored in place"  # A name in commits, so a stored format. No attribute has it.
 
 _log = logging.getLogger(__name__)
 _states: weakref.WeakValueDictionary[int, ObjectState] = weakref.WeakValueDictionary()
@@ -60,6 +63,8 @@ class ObjectState(State):
                 values[name] = handler.state_dict() if handler else getattr(self, name)
             if handler and (own := handler.own_state()):
                 values[name + OWN] = own
+        if handlers:
+            values[_IN_PLACE] = sorted(handlers)
         return Contents(values, replicated, self._per_rank)
 
     def _contents(self, writes: bool) -> Contents:
@@ -81,9 +86,16 @@ class ObjectState(State):
         stored = [name for name in self._names if name in values]
         if not stored and set(self._names) - self._per_rank:
             raise RingreduceError(
-                f"rank {runtime.rank()}: the commit holds {sorted(values)}, but the State has {self._names}. "
-                "If it is another script's, give this one a --state-dir of its own."
+                f"rank {runtime.rank()}: the commit holds {sorted(values.keys() - {_IN_PLACE})}, but the "
+                f"State has {self._names}. If it is another script's, give this one a --state-dir of its own."
             )
+        for name in stored:
+            if name not in handlers and name in values.get(_IN_PLACE, ()):
+                raise RingreduceError(
+                    f"rank {runtime.rank()}: the commit restores state.{name} in place, but it is now "
+                    f"{reprlib.repr(getattr(self, name))}. Make the object before you call the elastic "
+                    "function, or keep a copy of its state_dict() in the State instead."
+                )
         for name in stored:
             if name not in handlers:
                 setattr(self, name, values[name])
@@ -93,7 +105,8 @@ class ObjectState(State):
                 handlers[name].load_own_state(values[name + OWN])
 
     def _samplers(self) -> list[ElasticSampler]:
-        return [value for name in self._names if isinstance(value := getattr(self, name), ElasticSampler)]
+        values = (value for handler in self._handlers().values() for value in leaves(handler))
+        return [value for value in values if isinstance(value, ElasticSampler)]
 
     def _can_commit(self) -> bool:
         """Not while the ranks run different numbers of steps: they would not all come."""

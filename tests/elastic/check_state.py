@@ -186,3 +186,26 @@ def test_what_an_optimizer_trains_is_restored_in_place():
     state.restore()
     assert state.scale is scale and state.nets == {"critics": [net], "best": 1}
     assert scale.item() == net.weight.item() == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: [model]])
+def test_a_model_is_not_replaced_by_its_state_dict(wrap):
+    state = hvd.elastic.TorchState(best=None, epoch=0)
+    state.best = wrap(torch.nn.Linear(2, 2))
+    state.commit()
+    state.best = None  # As after a relaunch.
+    with pytest.raises(RuntimeError, match=r"restores state\.best in place, but it is now None"):
+        state.restore()
+    assert state.best is None
+
+
+def test_a_sampler_inside_a_dict_passes_over_the_commits_of_a_short_step():
+    sampler = ElasticSampler(range(SIZE + 1))
+    state = hvd.elastic.TorchState(samplers={"train": sampler}, steps=0)
+    for index, _ in enumerate(sampler):
+        hvd.allreduce(torch.ones(1))
+        sampler.record_batch(index, 1)
+        state.steps += 1
+        state.commit()
+    hvd.join()
+    assert state.steps == 2
