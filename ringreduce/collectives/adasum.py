@@ -11,6 +11,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ringreduce._native import Buffer, Element, Operation, Reduction
 from ringreduce.dtypes import DType
 from ringreduce.transports.protocol import Transport
@@ -34,7 +36,7 @@ def allreduce(
     )
     while len(terms) > 1:
         a, b = terms[:-1:2], terms[1::2]
-        products = xp.stack([xp.einsum("ij,ij->i", x, y) for x, y in ((a, b), (a, a), (b, b))])
+        products = xp.stack([_dot_rows(x, y) for x, y in ((a, b), (a, a), (b, b))])
         transport.allreduce(memory.buffer(products), memory.buffer(products), _SUM)
         squares = products[1:]
         of_a, of_b = (1 - products[0] / (2 * xp.where(squares > 0, squares, 1)))[:, :, None]
@@ -42,6 +44,11 @@ def allreduce(
 
     own = _to_bfloat16(terms) if dtype.name == "bfloat16" else terms.astype(dtype.name)
     transport.allgather(memory.buffer(own), results)
+
+
+def _dot_rows(x: Any, y: Any) -> Any:
+    """NumPy's einsum needs no temporary array. CuPy's needs cuBLAS, which may not be installed."""
+    return np.einsum("ij,ij->i", x, y) if isinstance(x, np.ndarray) else (x * y).sum(axis=1)
 
 
 def _to_bfloat16(values: Any) -> Any:

@@ -61,6 +61,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def clip(self, lowest, highest):
         return clip(self, lowest, highest)
 
+    def sum(self, axis):
+        return _at_once(np.sum)(self, axis=axis)
+
     def tolist(self):
         return self.get().tolist()
 
@@ -96,7 +99,7 @@ def _at_once(function):
 
 
 clip, divmod, stack, tile = map(_at_once, (np.clip, np.divmod, np.stack, np.tile))
-concatenate, einsum, where = map(_at_once, (np.concatenate, np.einsum, np.where))
+concatenate, where = map(_at_once, (np.concatenate, np.where))  # Nothing that needs cuBLAS, such as einsum.
 
 
 def _check_addresses(kernel, job):
