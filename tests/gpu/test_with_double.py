@@ -168,5 +168,20 @@ def test_a_rank_ends_before_it_can_use_an_unfinished_result(double):
     assert "This rank ends now" in job.stdout and "used [" not in job.stdout
 
 
+def test_a_communicator_is_not_aborted_under_a_call(double):
+    source = """
+        from ringreduce.transports.cuda import watch
+        hvd.allreduce(ones).get()
+        hvd.barrier()
+        watch.DEADLINE_SECONDS, watch._CALL_SECONDS = 0.1, 0.1
+        nccl.NcclCommunicator.allReduce = lambda *arguments: time.sleep(60)
+        nccl.NcclCommunicator.abort = lambda _: print("freed under the call", flush=True)
+        hvd.allreduce(ones)
+    """
+    job = run(double, source)
+    assert job.returncode != 0
+    assert "a call is stuck inside NCCL" in job.stdout and "freed under" not in job.stdout
+
+
 def test_killing_a_rank_ends_the_job(double):
     killed.check_that_the_job_ends(double)

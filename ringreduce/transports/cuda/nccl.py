@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ringreduce._native import Buffer, Element, Operation, Reduction
@@ -37,6 +38,7 @@ class Nccl:
         self.memory = gpu.memory
         self.rank, self.size = rank, size
         self._nccl, self._communicator, self._stream = load_nccl(), communicator, gpu.stream
+        self._calling = gpu.watch.calling
         self._bytes = self._nccl.NCCL_UINT8
         self._outbound, self._inbound = gpu.outbound, gpu.inbound
         self._step = min(most_bytes, DEVICE_STEP)
@@ -57,7 +59,10 @@ class Nccl:
             if how.divisor != 1 or shrinkage != 1 or not terms.contiguous:
                 self._pack(total, terms, how)
                 terms = total
-            self._communicator.allReduce(_address(terms), _address(total), *self._reducing(result.size, how))
+            with self._calling():
+                self._communicator.allReduce(
+                    _address(terms), _address(total), *self._reducing(result.size, how)
+                )
             self._unpack(result, total, how)
 
     def reducescatter(self, parts: Sequence[Buffer], target: Buffer, how: Reduction) -> None:
@@ -70,7 +75,8 @@ class Nccl:
                 self._pack(Buffer.join(stripes), Buffer.join(pieces), how)
                 start = _address(self._outbound)
                 own = start + self.rank * stride // shrinkage  # The padding is reduced too, and never read.
-                self._communicator.reduceScatter(start, own, *self._reducing(stride, how))
+                with self._calling():
+                    self._communicator.reduceScatter(start, own, *self._reducing(stride, how))
                 self._unpack(result, stripes[self.rank], how)
             else:
                 stripes = _stripes(self._outbound, pieces, stride)
@@ -83,7 +89,10 @@ class Nccl:
         for at, pieces, stride in self._steps(parts):
             stripes, start = _stripes(self._outbound, pieces, stride), _address(self._outbound)
             self.memory.copy(stripes[self.rank], source.slice(at, self._share))
-            self._communicator.allGather(start + self.rank * stride, start, stride, self._bytes, self._stream)
+            with self._calling():
+                self._communicator.allGather(
+                    start + self.rank * stride, start, stride, self._bytes, self._stream
+                )
             self.memory.copy(Buffer.join(pieces), Buffer.join(stripes))
 
     def broadcast(self, data: Buffer, root: int) -> None:
@@ -93,18 +102,24 @@ class Nccl:
             if self.rank == root:
                 self.memory.copy(packed, piece)
             start = _address(packed)
-            self._communicator.broadcast(start, start, piece.size, self._bytes, root, self._stream)
+            with self._calling():
+                self._communicator.broadcast(start, start, piece.size, self._bytes, root, self._stream)
             if self.rank != root:
                 self.memory.copy(piece, packed)
 
     def alltoall(self, outgoing: Sequence[Buffer], incoming: Sequence[Buffer]) -> None:
         self.memory.copy(incoming[self.rank], outgoing[self.rank])
-        self._nccl.groupStart()
-        try:
+        with self._calling(), self._group():
             for post, buffers in (self._communicator.send, outgoing), (self._communicator.recv, incoming):
                 for peer, buffer in enumerate(buffers):
                     if peer != self.rank and buffer.size:
                         post(_address(buffer), buffer.size, self._bytes, peer, self._stream)
+
+    @contextmanager
+    def _group(self) -> Iterator[None]:
+        self._nccl.groupStart()
+        try:
+            yield
         finally:
             self._nccl.groupEnd()
 
@@ -126,12 +141,11 @@ class Nccl:
         factor, peak = 1 / self._headroom(how), self._peak
         if how.wire == how.element:
             return self.memory.scale(target, source, Reduction(how.element, Operation.sum, 1, factor))
-        if (
-            how.wire == Element.float16
-        ):  # The ranks agree on a scale on the device, so the host need not wait.
+        if how.wire == Element.float16:  # The ranks agree on a scale on the device: the host need not wait.
             self.memory.find_peak(peak, source)
             nccl = self._nccl
-            self._communicator.allReduce(peak, peak, 1, nccl.NCCL_UINT32, nccl.NCCL_MAX, self._stream)
+            with self._calling():
+                self._communicator.allReduce(peak, peak, 1, nccl.NCCL_UINT32, nccl.NCCL_MAX, self._stream)
         self.memory.narrow(target, source, how.wire, factor, peak)
 
     def _unpack(self, target: Buffer, source: Buffer, how: Reduction) -> None:

@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ringreduce.errors import RingreduceError
 from ringreduce.settings import Settings
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # Every rank has asked for the operation by then, but each GPU must first finish what was queued before it.
 DEADLINE_SECONDS = Settings.stall_shutdown_time_seconds
 _POLL_SECONDS = 0.1
+_CALL_SECONDS = 1.0  # A call into NCCL only queues work, so one that takes longer after a failure is stuck.
 
 
 def set_deadline(seconds: float) -> None:
@@ -48,11 +49,20 @@ class Watch:
         self._failure: str | None = None
         self._since = 0.0  # When the oldest launch became the oldest.
         self._changed = threading.Condition()
-        threading.Thread(target=self._serve, args=(on_device,), name="ringreduce GPU", daemon=True).start()
+        self._in_call = threading.Lock()
+        self._on_device = on_device
+        threading.Thread(target=self._serve, name="ringreduce GPU", daemon=True).start()
 
     def check(self) -> None:
         if self._failure is not None:
             raise RingreduceError(self._failure)
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Around each use of a communicator: an abort frees it, even under a call that is inside."""
+        with self._in_call:
+            self.check()
+            yield
 
     def add(self, launch: Launch) -> None:
         with self._changed:
@@ -89,14 +99,26 @@ class Watch:
                 "what NCCL does, and RINGREDUCE_GPU_TRANSPORT=staged does without it."
             )
             if any(launch.promised for launch in self.launches):
-                log.critical("%s This rank ends now, before it uses the unfinished result.", self._failure)
-                os._exit(1)
+                self._exit("before it uses the unfinished result")
+            if not self._in_call.acquire(timeout=_CALL_SECONDS):
+                self._exit("because a call is stuck inside NCCL, where it cannot be aborted safely")
+            self._in_call.release()  # Later calls see the failure.
             # Side by side: each abort waits for the device, and so for the other communicators' kernels.
             for communicator in self._communicators:
-                threading.Thread(target=communicator.abort, name="ringreduce NCCL", daemon=True).start()
+                threading.Thread(
+                    target=self._stop, args=(communicator,), name="ringreduce NCCL", daemon=True
+                ).start()
 
-    def _serve(self, on_device: Callable[[], AbstractContextManager[None]]) -> None:
-        with on_device():
+    def _exit(self, reason: str) -> NoReturn:
+        log.critical("%s This rank ends now, %s.", self._failure, reason)
+        os._exit(1)
+
+    def _stop(self, communicator: Any) -> None:
+        with self._on_device():  # A new thread is on device 0, which may be another rank's.
+            communicator.abort()
+
+    def _serve(self) -> None:
+        with self._on_device():
             while self._failure is None:
                 with self._changed:
                     self._changed.wait_for(lambda: self.launches)

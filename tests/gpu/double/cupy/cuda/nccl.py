@@ -6,6 +6,7 @@ import itertools
 import os
 import socket
 import struct
+import sys
 import time
 
 import ml_dtypes
@@ -123,6 +124,7 @@ class NcclCommunicator:
             raise RuntimeError("NCCL_ERROR_INVALID_ARGUMENT: invalid argument")
 
     def abort(self):
+        assert cuda.driver.ctxGetCurrent(), "this would use device 0"
         calls.append("abort")
         self._ended = True
 
@@ -149,6 +151,8 @@ class NcclCommunicator:
                     assert target.shape == values.shape, "the ranks' calls do not fit together"
                     target[...] = values
 
+        watch = sys.modules["ringreduce.transports.cuda.gpu"].Gpu.own.watch
+        assert watch._in_call.locked(), "an abort could free the communicator under this call"
         self.check_async_error()
         calls.append(name)
         cuda.streams[stream].queue(run)
