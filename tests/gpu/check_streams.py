@@ -10,6 +10,7 @@ from ringreduce.collectives.broadcast import Publish
 from tests.behaviour.libraries import everyones, reduced
 
 SHAPE = (12, 10)
+_have_delayed = set()  # The libraries whose delaying kernel is loaded.
 
 
 @pytest.fixture
@@ -17,7 +18,9 @@ def terms(lib):
     """Loading kernels and starting NCCL wait for the whole GPU, which would hide a missing wait."""
     terms = everyones(SHAPE)
     with lib.on(lib.stream()):
-        lib.delay()
+        if type(lib) not in _have_delayed:
+            _have_delayed.add(type(lib))
+            lib.delay()
         tensor = lib.tensor(terms[hvd.rank()])
         tensor.T[...] = lib.tensor(terms[hvd.rank()].T)
         lib.array(lib.hvd.allreduce_(tensor.T))
