@@ -3,7 +3,7 @@
     pip install transformers
     ringrun -np 2 python examples/finetune_gpt2.py
 
-Each step uses the same 8 sequences however many ranks share them, so `python examples/finetune_gpt2.py`
+Each step uses the same 4 sequences however many ranks share them, so `python examples/finetune_gpt2.py`
 prints the same losses.
 """
 
@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringreduce.torch as hvd
 
-SEQUENCES_PER_STEP, SEQUENCES_PER_PASS, TOKENS = 8, 2, 16
+SEQUENCES_PER_STEP, SEQUENCES_PER_PASS, TOKENS = 4, 1, 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
@@ -35,7 +35,7 @@ sequences = text.input_ids[0].unfold(0, TOKENS, 1)
 
 # Dropout stays off, as it is after loading: each rank would draw other masks than one process does.
 model = AutoModelForCausalLM.from_pretrained(options.model)
-optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), backward_passes_per_step=passes)
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
