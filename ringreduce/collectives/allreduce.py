@@ -44,15 +44,13 @@ class Allreduce(SameShapeRequest):
     @classmethod
     def run(cls, batch: Sequence[Allreduce], group: Group) -> None:
         signature = batch[0].signature
-        for request in batch if batch[0].short_handed else ():
-            request.stand_in(group)
+        present = AbsentAllreduce.fill_in(batch, group) if batch[0].short_handed else batch
         for dtype, device, indices in signature.journeys:
             transport = group.transport(device)
             source, target = cls.buffers(batch, indices)
             if signature.prescale != 1:
-                # What stands in for a joined rank would no longer be neutral.
-                if present := [each for each in batch if not isinstance(each, AbsentAllreduce)]:
-                    own, scaled = (source, target) if len(batch) == 1 else cls.buffers(present, indices)
+                if present:  # The other terms would no longer be neutral.
+                    own, scaled = (source, target) if present is batch else cls.buffers(present, indices)
                     transport.memory.scale(scaled, own, ops.scaling(dtype, signature.prescale))
                 source = target
             if signature.op == "Adasum":
@@ -69,9 +67,6 @@ class Allreduce(SameShapeRequest):
 
     def gradient_rule(self, group: Group) -> gradients.Rule | None:
         return None if self._in_place else ops.with_reduction(gradients.allreduce, self.signature)
-
-    def stand_in(self, group: Group) -> None:
-        """Make the terms, if this rank has none."""
 
 
 class RecurringAllreduce(Allreduce):
@@ -135,7 +130,18 @@ class AbsentAllreduce(Allreduce):
         if any(kind == "cuda" for _, kind in signature.kinds):
             self.flight = Flight((), device)
 
-    def stand_in(self, group: Group) -> None:
+    @classmethod
+    def fill_in(cls, batch: Sequence[Allreduce], group: Group) -> list[Allreduce]:
+        """Give neutral terms to the requests that have none, and return the others."""
+        present = []
+        for request in batch:
+            if isinstance(request, cls):
+                request._make_terms(group)
+            else:
+                present.append(request)
+        return present
+
+    def _make_terms(self, group: Group) -> None:
         signature, self._terms = self.signature, []
         self.sources = self.targets = addresses = [0] * len(signature.tensors)
         for (dtype, device), indices in signature.kinds.items():
