@@ -209,15 +209,16 @@ def _hooks_of(coordinator: Coordinator) -> Hooks:
     return _hooks[coordinator]
 
 
-def _enrolled(hooks: Hooks) -> dict[int, Distribution]:
-    return {each.policy.number: each for each in _distributions if each.hooks is hooks and each.policy.number}
+def _enrolled(hooks: Hooks) -> dict[int, Any]:
+    """The optimizers by number. While the caller holds them, the garbage collector cannot take one."""
+    found = {each.policy.number: each.optimizer() for each in _distributions if each.hooks is hooks}
+    return {number: optimizer for number, optimizer in found.items() if number and optimizer is not None}
 
 
 def _give_share(signature: Signature, process_set: ProcessSet) -> Request:
     enrolled = _enrolled(_hooks[process_set.coordinator()]).values()
-    (asked,) = [each for each in enrolled if each.label == signature.purpose]
-    assert asked.shards and asked.shards.layout
-    return Gather(asked.label, asked.shards.layout, asked.optimizer().state, wanted=False)
+    (asked,) = [each for each in enrolled if each._distribution.label == signature.purpose]
+    return Gather(signature.purpose, asked._distribution.shards.layout, asked.state, wanted=False)
 
 
 control.stand_ins[Gather.collective] = _give_share
@@ -227,9 +228,9 @@ control.stand_ins[Gather.collective] = _give_share
 def _hand_over_local_gradients() -> None:
     for hooks in [hooks for coordinator, hooks in _hooks.items() if coordinator.open]:
         hooks.conclude_failed_pass()
-        for _, each in sorted(_enrolled(hooks).items()):
-            if not hooks.reducer.local.keys().isdisjoint(each.policy.gradients):
-                each.synchronize(at_step=False)
+        for _, optimizer in sorted(_enrolled(hooks).items()):
+            if not hooks.reducer.local.keys().isdisjoint(optimizer._distribution.policy.gradients):
+                optimizer._distribution.synchronize(at_step=False)
 
 
 @control.after_join.append
@@ -241,4 +242,4 @@ def _catch_up(last_ranks: Mapping[ProcessSet, int]) -> None:
             hooks.reducer.start_afresh(max(rounds for rounds, _ in everyones))
             # The garbage collector may be ahead on some ranks.
             for number in sorted(set.intersection(*(numbers for _, numbers in everyones))):
-                alive[number].catch_up(hooks.reducer, last_rank)
+                alive[number]._distribution.catch_up(hooks.reducer, last_rank)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 import time
 
@@ -307,6 +308,25 @@ def test_unequal_numbers_of_batches_under_join(op, passes, declared):
         return model
 
     compare(loop, op)
+
+
+def test_the_garbage_collector_may_run_during_join():
+    class Collecting(torch.optim.SGD):
+        def state_dict(self):
+            gc.collect(0)
+            return super().state_dict()
+
+    gc.disable()
+    try:
+        models = [Ranks().model() for _ in range(2)]
+        kept, dropped = (hvd.DistributedOptimizer(Collecting(each.parameters(), 0.1)) for each in models)
+        dropped.cycle = dropped
+        del dropped
+        kept.param_groups[0]["lr"] = 1 + hvd.rank()
+        last = hvd.join()
+    finally:
+        gc.enable()
+    assert kept.param_groups[0]["lr"] == 1 + last
 
 
 def test_an_optimizer_on_a_process_set():
