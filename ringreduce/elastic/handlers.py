@@ -127,13 +127,13 @@ def nested(value: Any, find: Find, depth: int = _DEPTH) -> StateHandler | None:
     return _ContainerHandler(value, partial(nested, find=find, depth=depth - 1)) if fits else None
 
 
-def leaves(handler: StateHandler) -> Iterator[Any]:
-    """The values that it restores in place, also those inside containers."""
+def leaves(handler: StateHandler) -> Iterator[StateHandler]:
+    """Itself, or for a container the handlers of what is inside."""
     if isinstance(handler, _ContainerHandler):
         for each in handler.inner():
             yield from leaves(each)
     else:
-        yield handler.value
+        yield handler
 
 
 def handler_for(value: Any) -> StateHandler | None:

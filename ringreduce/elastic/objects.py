@@ -105,8 +105,11 @@ class ObjectState(State):
                 handlers[name].load_own_state(values[name + OWN])
 
     def _samplers(self) -> list[ElasticSampler]:
-        values = (value for handler in self._handlers().values() for value in leaves(handler))
-        return [value for value in values if isinstance(value, ElasticSampler)]
+        return [each.value for each in self._leaves(self._names) if isinstance(each.value, ElasticSampler)]
+
+    def _leaves(self, names: list[str]) -> list[StateHandler]:
+        handlers = self._handlers()
+        return [each for name in names if name in handlers for each in leaves(handlers[name])]
 
     def _can_commit(self) -> bool:
         """Not while the ranks run different numbers of steps: they would not all come."""
@@ -139,15 +142,15 @@ class ObjectState(State):
 
     def _catch_up(self, last_rank: int) -> None:
         """Ranks that ran a step fewer take over the schedules and counters. join() does the optimizers."""
-        stepped = {
-            name: handler.state_dict()
-            for name, handler in self._handlers().items()
-            if type(handler) is StateDictHandler
-        }
-        stepped |= {name: value for name in self._names if type(value := getattr(self, name)) is int}
-        shared = {name: stepped[name] for name in stepped.keys() - self._per_rank}
-        if theirs := broadcast_object(shared, last_rank, "the State after join()"):
-            ObjectState.load_state_dict(self, theirs)
+        shared = [name for name in self._names if name not in self._per_rank]
+        schedules = [each for each in self._leaves(shared) if type(each) is StateDictHandler]
+        counters = {name: value for name in shared if type(value := getattr(self, name)) is int}
+        own = counters, [each.state_dict() for each in schedules]
+        counters, states = broadcast_object(own, last_rank, "the State after join()")
+        for name, value in counters.items():
+            setattr(self, name, value)
+        for schedule, stored in zip(schedules, states, strict=True):
+            schedule.load_state_dict(stored)
 
 
 @control.after_join.append

@@ -50,9 +50,10 @@ class ElasticSampler:
 
     @property
     def uneven(self) -> bool:
-        """Whether the ranks are out of step until join(), because only some get a last batch."""
-        left = len(self.dataset) - self.processed_num
-        return self._short_step_done or (self._in_pass and 0 < left < runtime.size())
+        """Whether the ranks may be out of step until join(), because only some run a last batch."""
+        left, ranks = len(self.dataset) - self.processed_num, runtime.size()
+        lacking = self._batch_size * ranks - left  # A loader with drop_last passes over a short batch.
+        return self._short_step_done or (self._in_pass and (0 < left < ranks or 0 < lacking < ranks))
 
     def reset(self) -> None:
         """Horovod's call after a change of size. Here each pass looks at the size afresh."""
@@ -87,7 +88,9 @@ class ElasticSampler:
         return len(self._places())
 
     def __iter__(self) -> Iterator[int]:
-        if self._in_pass and not self.uneven and self.processed_num >= len(self.dataset):
+        if self.uneven:
+            control.join()
+        if self._in_pass and self.processed_num >= len(self.dataset):
             self.processed_num = 0  # The script goes round again without set_epoch().
         self._start = self.processed_num
         self._in_pass, self._just_restored, self._batch_size = True, False, 0

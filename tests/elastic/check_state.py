@@ -105,17 +105,18 @@ def test_what_cannot_work_says_so():
         ObjectState(commit=1)
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("samples", [0, 1, 5, 8, 9, 10, 11])
-def test_horovods_loop_uses_each_sample_once_without_join(samples):
+def test_horovods_loop_uses_each_sample_once_without_join(samples, drop_last):
     model = torch.nn.Linear(1, 1)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     sampler = ElasticSampler(range(samples), seed=7)
-    state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, schedule=schedule, steps=0)
+    state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, schedules=[schedule], steps=0)
     state.sync()
     for epoch in range(2):
         seen = []
-        for index, batch in enumerate(DataLoader(range(samples), 2, sampler=sampler)):
+        for index, batch in enumerate(DataLoader(range(samples), 2, sampler=sampler, drop_last=drop_last)):
             optimizer.zero_grad()
             model(batch[:, None].float()).sum().backward()
             optimizer.step()
@@ -128,8 +129,9 @@ def test_horovods_loop_uses_each_sample_once_without_join(samples):
         state.commit()
         order = list(range(samples))
         random.Random(7 + epoch).shuffle(order)
-        assert seen == order[RANK::SIZE]
-        assert state.steps == schedule.last_epoch == (epoch + 1) * -(-samples // (2 * SIZE))
+        batches = [(len(order[rank::SIZE]) + (not drop_last)) // 2 for rank in range(SIZE)]
+        assert seen == order[RANK::SIZE][: 2 * batches[RANK]]
+        assert state.steps == schedule.last_epoch == (epoch + 1) * max(batches)
     assert len(set(hvd.allgather_object(model.weight.item()))) == 1
 
 
@@ -141,10 +143,12 @@ def one_pass(sampler):
     return lengths
 
 
-def test_a_loaders_length_holds_through_a_pass_and_the_next_pass_is_whole():
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_loaders_length_holds_through_a_pass_and_the_next_pass_is_whole(lacking):
     """Warm-up schedules divide by the length, and not every script calls set_epoch()."""
-    sampler = ElasticSampler(range(6 * SIZE))
+    sampler = ElasticSampler(range(6 * SIZE - lacking))
     assert one_pass(sampler) == one_pass(sampler) == [3, 3, 3]
+    hvd.join()
     sampler.load_state_dict(sampler.state_dict())
     assert one_pass(sampler) == [] and len(one_pass(sampler)) == 3
 
