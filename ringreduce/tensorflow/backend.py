@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -13,9 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ringreduce import runtime
 from ringreduce.collectives.ops import ReduceOp
-from ringreduce.diagnostics.replicas import SAMPLES, epsilon_of
 from ringreduce.keras.backends.base import Backend, F, Reduction
 from ringreduce.keras.reducer import Reducer
 from ringreduce.process_sets import ProcessSet
@@ -23,11 +19,7 @@ from ringreduce.tensorflow import internals
 from ringreduce.tensorflow.peers import Peers
 from ringreduce.tensorflow.spec import number_of
 
-_CHECKED_VARIABLES = 4  # They are sampled on every step, because a branch in the graph costs more.
 _ROUNDING = 1e-4
-
-_numbers = itertools.count()
-_eager_constant = functools.lru_cache(maxsize=256)(tf.constant)  # TensorFlow 2.16 leaks with each new one.
 
 
 class _Mark(NamedTuple):
@@ -140,29 +132,6 @@ class TensorFlow(Backend):
             refused = Peers(number_of(process_set)).number("doubt", inputs=[matters])
             alike = tf.logical_and(alike, tf.equal(refused, 0))
         return tf.logical_not(alike)
-
-    def check_replicas(self, variables: Sequence[Any], process_set: ProcessSet) -> None:
-        """Count a step and, now and then, compare some of the variables."""
-        if not internals.keeps_program_order() or not runtime.current_job().settings.check_replicas:
-            return
-        floats = [v for v in variables if isinstance(v, tf.Variable) and v.dtype.is_floating]
-        floats = [variable for variable in floats if variable.shape.num_elements()]
-        # An odd step meets kernels and biases alike.
-        chosen = floats[:: len(floats) // _CHECKED_VARIABLES | 1][:_CHECKED_VARIABLES]
-        if not chosen:
-            return
-        samples, about = [], []
-        constant = _eager_constant if self.is_eager() else tf.constant
-        for variable in chosen:
-            size = variable.shape.num_elements()
-            places = constant(tuple(range(0, size, size // SAMPLES + 1)), tf.int64)
-            flat = tf.raw_ops.Gather(params=tf.reshape(variable, constant((-1,), tf.int32)), indices=places)
-            samples.append(tf.cast(flat, tf.float32))
-            about += [variable.name, flat.shape[0], epsilon_of(variable.dtype.size == 2)]
-        values = tf.stop_gradient(tf.concat(samples, constant(0, tf.int32)))
-        # Not id(), which one rank may reuse where another does not.
-        model = vars(chosen[0]).setdefault("ringreduce_number", next(_numbers))
-        Peers(number_of(process_set)).number("check", model, *about, inputs=[values])
 
 
 def allreduce_slices(peers: Peers, slices: Any, op: int) -> Any:

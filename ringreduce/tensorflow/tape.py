@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from ringreduce import runtime
 from ringreduce.collectives.compression import Compressor
 from ringreduce.collectives.ops import ReduceOp
+from ringreduce.diagnostics.replicas import SAMPLES, epsilon_of
 from ringreduce.keras.reducer import Reducer
 from ringreduce.process_sets import ProcessSet, global_process_set
+from ringreduce.tensorflow import internals
 from ringreduce.tensorflow.backend import TENSORFLOW, as_written
+from ringreduce.tensorflow.peers import Peers
+from ringreduce.tensorflow.spec import number_of
+
+_CHECKED_VARIABLES = 4  # They are sampled on every step, because a branch in the graph costs more.
+
+_numbers = itertools.count()
+_eager_constant = functools.lru_cache(maxsize=256)(tf.constant)  # TensorFlow 2.16 leaks with each new one.
 
 
 class _Tape:
@@ -55,7 +68,7 @@ class _Tape:
         reduced = reducer.reduce(reducer.align(own, flat), flat)
         if reducer.takes_part():
             TENSORFLOW.mark_reduced(reduced, flat, reducer)
-            TENSORFLOW.check_replicas(reducer.shared(flat), reducer.process_set)
+            _check_replicas(reducer.shared(flat), reducer.process_set)
         return tf.nest.pack_sequence_as(sources, reduced)
 
     @as_written
@@ -69,6 +82,30 @@ class _Tape:
         for gradient, source in zip(self.gradient(target, flat, output_gradients), flat, strict=True):
             (common if id(TENSORFLOW.unwrap(source)) in shared else local).append((gradient, source))
         return pairs
+
+
+def _check_replicas(variables: Sequence[Any], process_set: ProcessSet) -> None:
+    """Count a step and, now and then, compare some of the variables."""
+    if not internals.keeps_program_order() or not runtime.current_job().settings.check_replicas:
+        return
+    floats = [v for v in variables if isinstance(v, tf.Variable) and v.dtype.is_floating]
+    floats = [variable for variable in floats if variable.shape.num_elements()]
+    # An odd step meets kernels and biases alike.
+    chosen = floats[:: len(floats) // _CHECKED_VARIABLES | 1][:_CHECKED_VARIABLES]
+    if not chosen:
+        return
+    samples, about = [], []
+    constant = _eager_constant if tf.executing_eagerly() else tf.constant
+    for variable in chosen:
+        size = variable.shape.num_elements()
+        places = constant(tuple(range(0, size, size // SAMPLES + 1)), tf.int64)
+        flat = tf.raw_ops.Gather(params=tf.reshape(variable, constant((-1,), tf.int32)), indices=places)
+        samples.append(tf.cast(flat, tf.float32))
+        about += [variable.name, flat.shape[0], epsilon_of(variable.dtype.size == 2)]
+    values = tf.stop_gradient(tf.concat(samples, constant(0, tf.int32)))
+    # Not id(), which one rank may reuse where another does not.
+    model = vars(chosen[0]).setdefault("ringreduce_number", next(_numbers))
+    Peers(number_of(process_set)).number("check", model, *about, inputs=[values])
 
 
 @as_written
