@@ -24,11 +24,16 @@ void finish(Call& call, int code, const std::string& message) {
   }
 }
 
+// Python would make and free a thread state, and map a stack for it, on each call from one of TensorFlow's
+// threads. This one is never freed: that takes the GIL, which whoever joins the thread may be holding.
+void keep_thread_state() { [[maybe_unused]] thread_local PyGILState_STATE kept = PyGILState_Ensure(); }
+
 }  // namespace
 
 bool dispatch(const std::shared_ptr<Call>& call) {
   if (!nb::is_alive()) throw std::runtime_error("a collective ran while Python was exiting");
   nb::gil_scoped_acquire locked;
+  keep_thread_state();
   try {
     handler(call);
   } catch (nb::python_error& error) {

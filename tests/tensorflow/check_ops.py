@@ -320,6 +320,33 @@ def test_a_result_reuses_the_memory_of_an_input_that_nothing_else_needs():
     assert reused == [True, False]
 
 
+@pytest.mark.parametrize("mode", TF2)
+def test_an_op_that_runs_again_takes_the_new_values_and_shapes(mode):
+    total = traced(mode, lambda x: hvd.allreduce(x, op=hvd.Sum), input_signature=[tf.TensorSpec([None, 2])])
+    for factor, rows in enumerate((7, 7, 3, 7)):
+        assert_array_equal(
+            total(tf.constant(factor * data(hvd.rank(), rows))), factor * everyone(rows).sum(0)
+        )
+    with pytest.raises(tf.errors.FailedPreconditionError, match="disagree on its shape"):
+        total(tf.constant(data(0, 3 if hvd.rank() else 7)))
+
+
+def test_tensorflows_threads_keep_their_python_state():
+    local, kept = threading.local(), {}
+
+    def spy(call):
+        local.calls = getattr(local, "calls", 0) + 1
+        kept[threading.get_ident()] = local.calls
+        kernel.serve(call)
+
+    _kernels.set_handler(spy)
+    try:
+        run("v1", lambda x: hvd.allreduce(hvd.allreduce(hvd.allreduce(x))), data(0))
+    finally:
+        _kernels.set_handler(kernel.serve)
+    assert sum(kept.values()) == 3
+
+
 def test_saved_model(tmp_path):
     module = tf.Module()
     module.total = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), input_signature=[tf.TensorSpec([])])
