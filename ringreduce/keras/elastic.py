@@ -15,6 +15,8 @@ from ringreduce.elastic.objects import ObjectState
 from ringreduce.elastic.state import State, run
 from ringreduce.errors import RingreduceError
 from ringreduce.keras import internals
+from ringreduce.keras.callbacks import Logs
+from ringreduce.keras.variables import to_numpy
 
 __all__ = [
     "CommitStateCallback",
@@ -26,14 +28,12 @@ __all__ = [
     "run",
 ]
 
-Logs = dict[str, Any] | None
-
 if keras.backend.backend() == "torch":  # Dropout then draws from PyTorch's generators, which this registers.
     import ringreduce.torch.elastic  # noqa: F401
 
 
 def _read(variables: Sequence[Any]) -> list[Any]:
-    return list(map(keras.ops.convert_to_numpy, variables))
+    return list(map(to_numpy, variables))
 
 
 def _assign(variables: Sequence[Any], values: Sequence[Any], owner: Any) -> None:
@@ -80,8 +80,16 @@ class _OptimizerHandler(StateHandler):
     def load_state_dict(self, stored: list[Any]) -> None:
         if len(stored) > len(self.value.variables) and self._trained is not None:
             internals.build(self.value, self._trained.trainable_weights)
-        # A commit from before the first step has only the step count and the learning rate.
-        _assign(self.value.variables[: len(stored)], stored, self.value)
+        elif len(stored) < len(self.value.variables):
+            stored = self._as_first_built(stored)
+        _assign(self.value.variables, stored, self.value)
+
+    def _as_first_built(self, stored: list[Any]) -> list[Any]:
+        """A commit from before the first step has only step counts and learning rates."""
+        fresh = type(self.value).from_config(self.value.get_config())
+        _assign(fresh.variables, stored, self.value)
+        internals.build(fresh, internals.variables_to_train(self.value))
+        return _read(fresh.variables)
 
 
 class _Resumed(NamedTuple):
