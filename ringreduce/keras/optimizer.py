@@ -20,6 +20,7 @@ class Distribution:
         self.reducer = reducer
         self._optimizer = optimizer
         self.sums_passes = sums_passes
+        self._prepared = False
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
         optimizer, reducer = self._optimizer, self.reducer
@@ -28,6 +29,9 @@ class Distribution:
         variables = internals.variables_to_train(optimizer) if given is None else given
         if not len(grads) or len(grads) != len(variables):
             return plain(grads, given)  # Keras has the message.
+        if not self._prepared:  # An optimizer keeps the variables that it was built with.
+            self._prepared = True
+            reducer.backend.prepare_for(internals.variables_to_train(optimizer) or variables)
         natives = list(map(reducer.backend.unwrap, variables))
         gradients = reducer.align(grads, natives)
         if optimizer.gradient_accumulation_steps:

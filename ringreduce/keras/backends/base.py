@@ -60,6 +60,9 @@ class Backend(abc.ABC):
     def as_written(self, function: F) -> F:
         return function
 
+    def prepare_for(self, variables: Sequence[Any]) -> None:  # noqa: B027
+        """Once, with all the variables that an optimizer trains."""
+
     def unwrap(self, variable: Any) -> Any:
         """The object that stands for a variable."""
         return variable

@@ -18,8 +18,10 @@ class Torch(Backend):
         return True
 
     def allreduce(self, tensors: Sequence[Any], how: Reduction, name: str, purpose: str = "") -> list[Any]:
-        heap.keep_room_for(tensors)
         return how.run(TENSORS, tensors, name, purpose)
+
+    def prepare_for(self, variables: Sequence[Any]) -> None:
+        heap.keep_room_for(getattr(each, "value", each) for each in variables)
 
     def cond(self, conditions: Sequence[Any], if_any: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return if_any() if any(conditions) else otherwise()
