@@ -41,6 +41,16 @@ def alone(job):
     return fit(network(0), SGD(0.1, 0.9), batches())
 
 
+@pytest.fixture(scope="module")
+def alone_with_clipping(job):
+    return fit(network(0), SGD(0.1, 0.9, clipnorm=0.5), batches())
+
+
+@pytest.fixture(scope="module")
+def alone_without_momentum(job):
+    return fit(network(0), SGD(0.1), batches())
+
+
 def test_importing_needs_only_the_back_end_in_use():
     hvd.DistributedOptimizer(SGD())
     assert ("tensorflow" in sys.modules) == (BACKEND == "tensorflow")
@@ -88,7 +98,7 @@ def test_clipping_and_embeddings():
 
 
 @pytest.mark.parametrize("way", ["Keras's", "summed", "averaged"])
-def test_accumulation(way):
+def test_accumulation(way, alone_with_clipping):
     if way == "Keras's":
         optimizer = hvd.DistributedOptimizer(SGD(0.1, 0.9, clipnorm=0.5, gradient_accumulation_steps=2))
     else:
@@ -96,7 +106,7 @@ def test_accumulation(way):
         options = {"backward_passes_per_step": 2, "average_aggregated_gradients": way == "averaged"}
         optimizer = hvd.DistributedOptimizer(SGD(0.1 / times, 0.9, clipnorm=0.5 * times), **options)
     ours = fit_together(network(hvd.rank()), optimizer, passes=2)
-    assert_alike(ours, fit(network(0), SGD(0.1, 0.9, clipnorm=0.5), batches()))
+    assert_alike(ours, alone_with_clipping)
 
 
 @pytest.mark.parametrize(("transport", "errors"), [("shared_memory", (0, 1e-6)), ("ring", (1e-5, 2e-3))])
@@ -281,11 +291,30 @@ def test_one_rank_stops_all(when):
 
 
 @pytest.mark.parametrize("patience", [0, 9], ids=["it stops", "the epochs run out"])
-def test_early_stopping_restores_the_best_weights_everywhere(patience):
+def test_early_stopping_restores_the_best_weights_everywhere(patience, alone_without_momentum):
     stopping = keras.callbacks.EarlyStopping("loss", 99, patience, mode="min", restore_best_weights=True)
     optimizer = hvd.DistributedOptimizer(SGD(0.1))
     ours = fit_together(network(hvd.rank()), optimizer, [stopping] * (hvd.rank() == 0), epochs=5)
-    assert_alike(ours, fit(network(0), SGD(0.1), batches()))
+    assert_alike(ours, alone_without_momentum)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda plain: plain, keras.optimizers.LossScaleOptimizer], ids=["plain", "scaled"]
+)
+def test_a_state_from_before_the_first_step_resets_the_optimizer(wrap):
+    if BACKEND == "jax" and wrap is keras.optimizers.LossScaleOptimizer:
+        pytest.skip("on JAX, Keras scales losses only in stateless code")
+    model, optimizer = network(0), wrap(keras.optimizers.Adagrad(0.1))  # Its sums do not start at zero.
+    state = hvd.elastic.KerasState(model, optimizer)
+    stored = state.state_dict()
+
+    def step():
+        optimizer.apply([keras.ops.ones(each.shape) for each in model.weights], model.weights)
+        return [np.asarray(each.numpy()).tolist() for each in model.weights + optimizer.variables]
+
+    first = step()
+    state.load_state_dict(stored)
+    assert step() == first
 
 
 def test_ranks_with_fewer_batches_can_join():

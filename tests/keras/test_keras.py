@@ -1,12 +1,13 @@
 import pytest
 
 from tests.support.launch import ringrun, run_checks
-from tests.tensorflow.test_tensorflow import accuracy_in
+from tests.tensorflow.test_tensorflow import QUICK_XLA, accuracy_in
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
 def test_two_ranks_train_as_one_process(backend, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", backend)
+    monkeypatch.setenv("XLA_FLAGS", QUICK_XLA)
     run_checks(2, "tests/keras", timeout=600)
 
 

@@ -6,13 +6,17 @@ import pytest
 from tests.support import hosts
 from tests.support.launch import ROOT, launch, ringrun, run_checks
 
+# The checks' programs are tiny, so their machine code is not worth optimising. XLA's own passes still run.
+QUICK_XLA = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+
 
 def accuracy_in(output):
     (accuracy,) = re.findall(r"held-out accuracy ([\d.]+)% with 2 ranks", output)
     return float(accuracy)
 
 
-def test_ops_and_training():
+def test_ops_and_training(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", QUICK_XLA)
     run_checks(2, "tests/tensorflow", timeout=600)
 
 
