@@ -19,7 +19,11 @@ from ringreduce.collectives.ops import ReduceOp
 from ringreduce.diagnostics import replicas
 from ringreduce.keras import internals, variables
 from ringreduce.keras.backends.base import Reduction
-from ringreduce.keras.callbacks import BroadcastGlobalVariablesCallback
+from ringreduce.keras.callbacks import (
+    BroadcastGlobalVariablesCallback,
+    LearningRateScheduleCallback,
+    MetricAverageCallback,
+)
 from ringreduce.keras.optimizer import distribution_of
 from ringreduce.process_sets import ProcessSet, global_process_set
 
@@ -36,12 +40,36 @@ class _Fit:
         self._coordinator = process_set.coordinator()
         self._steps = 0
         self._stopped_by: int | None = None
+        self._joins = self._joined = False  # In every epoch; and in this one, already.
 
-    def is_even(self) -> bool:
-        """If not, the ranks' epochs end at different steps, and they cannot wait for each other there."""
-        steps = (self._callbacks.params or {}).get("steps") or 0
+    def begin(self) -> bool:
+        """False if the ranks' epochs end at different steps, and each goes through them by itself."""
+        steps = (self._callbacks.params or {}).get("steps") or 0  # 0 if Keras cannot tell.
         fewest, negated_most = self._least([steps, -steps], "steps in an epoch")
-        return fewest == -negated_most
+        even = fewest == -negated_most
+        averages = any(isinstance(each, MetricAverageCallback) for each in self._callbacks.callbacks)
+        # Where ranks meet after an epoch, one that got there early would leave the others stuck in a step.
+        self._joins = self._process_set is global_process_set and (not fewest if even else averages)
+        if self._joins and not even:
+            for each in self._callbacks.callbacks:
+                if isinstance(each, LearningRateScheduleCallback):
+                    each.stretch_to(-negated_most)
+        return even or self._joins
+
+    def end_steps(self) -> None:
+        """Answer the ranks that have more batches in this epoch, and take over their updates."""
+        if not self._joins or self._joined:
+            return
+        self._joined, last = True, control.join()
+        stopped_by = _NOBODY if self._stopped_by is None else self._stopped_by
+        fewest, negated_most, first = self._least([self._steps, -self._steps, stopped_by], "steps made")
+        self._steps, self._stopped_by = -negated_most, None if first == _NOBODY else first
+        if fewest != self._steps:
+            self.catch_up({self._process_set: last})
+
+    def end_epoch(self) -> None:
+        self._joined = False
+        self.vote()
 
     def end_batch(self) -> None:
         self._steps += 1
@@ -62,6 +90,7 @@ class _Fit:
         if (root := self._rank_with_the_final_weights()) is not None:
             weights = variables.shared(model, model.weights, self._local())
             variables.broadcast(weights, root, self._process_set)
+        self._joins = False  # evaluate() may be given the same list of callbacks.
         # Without the callback, a short fit() may only be building the model for a broadcast.
         too_short = 0 < self._steps < _FIRST_CHECK and _broadcasts(self._callbacks)
         if too_short and runtime.current_job().settings.check_replicas:
@@ -104,7 +133,7 @@ def _begin(callbacks: Any, _: None) -> None:
         process_set = distribution.reducer.process_set if distribution else global_process_set
         if process_set.included() is False:
             return
-        if (fit := _Fit(callbacks, process_set)).is_even():
+        if (fit := _Fit(callbacks, process_set)).begin():
             callbacks.ringreduce_fit = fit
         else:
             _uneven.append(fit)
@@ -117,11 +146,13 @@ def _catch_up(last_ranks: Mapping[ProcessSet, int]) -> None:
         _uneven.pop(0).catch_up(last_ranks)
 
 
-def _if_distributed(action: Callable[[_Fit], None]) -> Callable[[Any, None], None]:
-    return lambda callbacks, _: action(fit) if (fit := getattr(callbacks, "ringreduce_fit", None)) else None
+def _if_distributed(action: Callable[[_Fit], None]) -> Callable[..., None]:
+    return lambda callbacks, *_: action(fit) if (fit := getattr(callbacks, "ringreduce_fit", None)) else None
 
 
 internals.follow(CallbackList, "on_train_begin", _begin)
 internals.follow(CallbackList, "on_train_batch_end", _if_distributed(_Fit.end_batch))
-internals.follow(CallbackList, "on_epoch_end", _if_distributed(_Fit.vote))
+internals.precede(CallbackList, "on_test_begin", _if_distributed(_Fit.end_steps))
+internals.precede(CallbackList, "on_epoch_end", _if_distributed(_Fit.end_steps))
+internals.follow(CallbackList, "on_epoch_end", _if_distributed(_Fit.end_epoch))
 internals.follow(CallbackList, "on_train_end", _if_distributed(_Fit.end))

@@ -1,4 +1,4 @@
-"""Every private name of Keras's that we lean on, and the one way in which we change its classes.
+"""Every private name of Keras's that we lean on, and the ways in which we change its classes.
 
 tests/keras/check_internals.py guards them.
 """
@@ -19,6 +19,18 @@ def follow(owner: type, method: str, after: Callable[..., Any]) -> None:
         return after(self, original(self, *args, **kwargs))
 
     setattr(owner, method, followed)
+
+
+def precede(owner: type, method: str, before: Callable[..., Any]) -> None:
+    """The method now begins with `before(self)`."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def preceded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before(self)
+        return original(self, *args, **kwargs)
+
+    setattr(owner, method, preceded)
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:

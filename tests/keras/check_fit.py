@@ -328,6 +328,33 @@ def test_ranks_with_fewer_batches_can_join():
     assert_alike(model.get_weights(), hvd.broadcast_object(own, hvd.size() - 1))
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out of data", "ignore:`shuffle=True`")
+@pytest.mark.parametrize("case", ["metrics are averaged", "lengths are unknown", "a rank stops"])
+def test_epochs_of_different_lengths_end_together(case):
+    fewest = STEPS - 1 if case == "metrics are averaged" else 1  # The replica check is at step 3.
+    model, data = network(0), batches(hvd.rank())[: STEPS if hvd.rank() else fewest]
+    model.compile(hvd.DistributedOptimizer(SGD(0.1, 0.9)), "mse")
+    if case == "metrics are averaged":
+        warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2)
+        fit(model, None, data, [hvd.callbacks.MetricAverageCallback(), warm_up], epochs=2)
+        steps = 2 * STEPS
+    elif case == "lengths are unknown":
+        losses = model.fit((each for each in data), validation_data=batches()[0], verbose=0).history[
+            "val_loss"
+        ]
+        assert hvd.allgather_object(losses) == [losses] * hvd.size()
+        steps = STEPS
+    else:
+        stop = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", batch == 1)
+        )
+        fit(model, None, data, [hvd.callbacks.MetricAverageCallback(), stop], epochs=2)
+        steps = 2
+    assert int(model.optimizer.iterations.numpy()) == steps
+    state = [np.asarray(each.numpy()) for each in model.weights + model.optimizer.variables]
+    assert_alike(state, hvd.broadcast_object(state, hvd.size() - 1))
+
+
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="it has no steps_per_execution")
 def test_warm_up_reaches_its_rate_with_several_steps_per_execution():
     model = network(0)
