@@ -49,6 +49,16 @@ def test_shared_memory_is_seen():
     assert internals.storage_users([tensor, tensor[1:].detach()]) == [2, 2]
 
 
+def test_likeness_overlooks_only_addresses_and_values():
+    matrix, number = torch.ones(2, 2), torch.ones(1, dtype=torch.complex64)
+    fits = internals.likeness([matrix, number.real])
+    assert fits(torch.zeros(2, 2), number.imag)
+    assert not fits(matrix, number.conj().imag)
+    others = matrix.T, matrix.view(4), matrix.double(), matrix.to("meta"), matrix.to_sparse(), None
+    assert not any(fits(other, number.real) for other in others)
+    assert not fits(matrix.resize_(1, 2), number.real)
+
+
 def test_changes_in_place_and_hooks_are_counted():
     tensor = torch.ones(1)
     assert internals.version(tensor) < internals.version(tensor.add_(1))

@@ -79,15 +79,12 @@ class RecurringAllreduce(Allreduce):
         op, prescale, postscale, in_place = how
         super().__init__(framework, group, tensors, op, prescale, postscale, "", in_place, True)
         self._how = op, self.signature.prescale, self.signature.postscale, in_place
-        self._description = self.signature.tensors[0]
+        self._find = framework.finder(self._inputs[0], in_place)
         self._original = self.signature if self.flight is None else None
 
     def renew(self, framework: Framework, tensor: Any, how: tuple[Any, ...]) -> bool:
         """Take on another tensor, if it is the same call."""
-        if how != self._how or framework is not self._framework:
-            return False
-        dense, address, description = framework.unpack(tensor, self._in_place)
-        if description != self._description or dense is not tensor:
+        if how != self._how or framework is not self._framework or not (address := self._find(tensor)):
             return False
         self.done = False
         self._inputs = self.result = [tensor]

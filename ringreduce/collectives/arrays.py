@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ringreduce._native import address_of
-from ringreduce.collectives.framework import Description, unsupported_dtype
+from ringreduce.collectives.framework import Description, Framework, unsupported_dtype
 from ringreduce.dtypes import DTYPES
 from ringreduce.transports.cuda.gpu import using
 
 
-class Arrays:
+class Arrays(Framework):
     def unpack(self, tensor: Any, writable: bool) -> tuple[Any, int, Description]:
         if type(tensor) is not np.ndarray:
             if _is_cupy(tensor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ringreduce.dtypes import DTYPES
@@ -17,6 +17,16 @@ class Framework(Protocol):
 
         Raises TypeError or ValueError, with the cure, for what cannot be sent or written to.
         """
+
+    def finder(self, like: Any, writable: bool) -> Callable[[Any], int]:
+        """Unpacks a tensor that is like this unpacked one, to its address alone. For any other it gives 0."""
+        wanted = self.unpack(like, False)[2]
+
+        def find(tensor: Any) -> int:
+            dense, address, description = self.unpack(tensor, writable)
+            return address if dense is tensor and description == wanted else 0
+
+        return find
 
     def allocate(self, like: Any, shape: Sequence[int] | None = None) -> tuple[Any, int]:
         """A tensor in C order with the dtype and device of an unpacked one, and its address."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +12,19 @@ from ringreduce.collectives.allreduce import Allreduce, RepeatedAllreduce
 from ringreduce.collectives.compression import wire_of
 from ringreduce.coordinator.coordinator import Coordinator
 from ringreduce.coordinator.signature import Signature
+from ringreduce.torch import internals
 from ringreduce.torch.gradient import Gradient
 from ringreduce.torch.powersgd import Exchange
-from ringreduce.torch.tensors import TENSORS, memory_order, plain_addresses
+from ringreduce.torch.tensors import TENSORS, memory_order
 from ringreduce.transports import defaults
 
-_FACTS = attrgetter("dtype", "nbytes", "is_cpu")
+
+class _Precedent(NamedTuple):
+    """A launch whose checks hold for later ones."""
+
+    how: tuple[Any, ...]
+    fits: Callable[..., bool]
+    signature: Signature
 
 
 class Bucket:
@@ -26,7 +32,7 @@ class Bucket:
         self.gradients = gradients
         self.members = set(gradients)
         self.overlaps = overlaps  # It leaves while backward is still running.
-        self._last: tuple[list[Any], Signature] | None = None  # The tensors' facts, and what they gave.
+        self._last: _Precedent | None = None
         self.arrived: set[Gradient] = set()
         self.launched = False
         self._exchange: Exchange | None = None
@@ -91,14 +97,19 @@ class Bucket:
         if (wire := wire_of(compression)) is None:
             self._compressed = [(tensor, *compression.compress(tensor)) for tensor in tensors]
             tensors = [packed for _, packed, _ in self._compressed]
-        whole = len(tensors) == len(self.gradients)
-        facts = [policy.op, policy.predivide, wire, *map(_FACTS, tensors)]
-        if whole and self._last and self._last[0] == facts and (addresses := plain_addresses(tensors)):
+        whole, how, last = (
+            len(tensors) == len(self.gradients),
+            (policy.op, policy.predivide, wire),
+            self._last,
+        )
+        if whole and last and last.how == how and last.fits(*tensors):
             streams = () if tensors[0].is_cpu else TENSORS.streams(tensors)
-            return RepeatedAllreduce(self._last[1], tensors, addresses, streams)
+            return RepeatedAllreduce(
+                last.signature, tensors, list(map(torch.Tensor.data_ptr, tensors)), streams
+            )
         request = self._make_request(tensors, wire or "", coordinator)
-        if whole and len(request.signature.kinds) == 1 and not any(map(torch.is_complex, tensors)):
-            self._last = facts, request.signature
+        if whole and len(request.signature.kinds) == 1 and not request.copied:
+            self._last = _Precedent(how, internals.likeness(tensors), request.signature)
         return request
 
     def _make_request(self, tensors: list[torch.Tensor], wire: str, coordinator: Coordinator) -> Allreduce:

@@ -32,6 +32,15 @@ def storage_users(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(_storage_users, map(_storage_of, tensors)))
 
 
+def likeness(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether its arguments differ from these only in their addresses and values."""
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is None:  # PyTorch no longer uses it itself. Without it we are only slower.
+        return lambda *_: False
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
 # Goes up with each change in place.
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,12 +13,12 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ringreduce.collectives.arrays import ARRAYS
-from ringreduce.collectives.framework import Description, unsupported_dtype
+from ringreduce.collectives.framework import Description, Framework, unsupported_dtype
 from ringreduce.coordinator.request import look_past
 from ringreduce.dtypes import DTYPES
+from ringreduce.torch import internals
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
-_REAL_NAMES = {dtype: name for dtype, name in _NAMES.items() if not dtype.is_complex}
 
 # Touching new memory a small page at a time takes longer than the transfer. NumPy asks for huge pages too.
 _LARGE_BYTES = 4 << 20
@@ -29,24 +29,8 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 look_past(os.path.dirname(torch.__file__))
 
 
-class Tensors:
+class Tensors(Framework):
     def unpack(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
-        try:  # The usual tensor, in as few of PyTorch's calls as can be.
-            if (
-                tensor.is_cpu
-                and tensor.is_contiguous()
-                and not tensor.is_neg()
-                and (address := tensor.data_ptr())
-            ):
-                description = _REAL_NAMES[tensor.dtype], tensor.shape, "cpu"
-                if writable:
-                    increment_version(tensor)
-                return tensor, address, description
-        except (AttributeError, KeyError, RuntimeError):
-            pass
-        return self._unpack_any(tensor, writable)
-
-    def _unpack_any(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a torch.Tensor, not a {type(tensor).__name__}. Use torch.as_tensor().")
         name = _NAMES.get(tensor.dtype)
@@ -65,6 +49,18 @@ class Tensors:
         if not address and tensor.numel():
             raise TypeError(f"this {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
         return tensor, address, (name, tensor.shape, device)
+
+    def finder(self, like: torch.Tensor, writable: bool) -> Callable[[Any], int]:
+        is_alike = internals.likeness([like])
+
+        def find(tensor: torch.Tensor) -> int:
+            if not is_alike(tensor):
+                return 0
+            if writable:
+                increment_version(tensor)
+            return tensor.data_ptr()
+
+        return find
 
     def allocate(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> tuple[torch.Tensor, int]:
         tensor = torch.empty_like(like) if shape is None else like.new_empty(shape)
@@ -85,13 +81,6 @@ class Tensors:
 
 
 TENSORS = Tensors()
-
-
-def plain_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
-    """Those of real tensors that `unpack` would not have to copy, if all are such."""
-    if all(map(torch.Tensor.is_contiguous, tensors)) and not any(map(torch.Tensor.is_neg, tensors)):
-        return list(map(torch.Tensor.data_ptr, tensors))
-    return None
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
