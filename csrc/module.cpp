@@ -163,6 +163,16 @@ void bind_shared_group(nb::module_& m) {
       });
 }
 
+// It runs for each parameter, between autograd's kernels, where entering the interpreter is dear.
+void note_arrival(nb::handle current_pass, nb::list plain_pass, nb::dict arrived, nb::handle otherwise,
+                  nb::handle key, nb::handle) {
+  if (plain_pass.size() && current_pass().equal(plain_pass[0])) {
+    arrived[key] = nb::none();
+  } else {
+    otherwise(key);
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -178,6 +188,7 @@ NB_MODULE(_native, m) {
       .def("wait_some", &MpiLibrary::wait_some, WithoutGil())
       .def("finalize_at_successful_exit", &MpiLibrary::finalize_at_successful_exit);
 
+  m.def("note_arrival", &note_arrival, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   m.def("start_pulse", &pulse::start);
   m.def("mark_background_thread", [] { in_background = true; });
   m.def("ask_for_short_turns", &ask_for_short_turns);

@@ -121,6 +121,17 @@ class MpiLibrary:
         """The indices of the requests, given by address, that completed; empty if time ran out."""
     def finalize_at_successful_exit(self) -> None: ...
 
+def note_arrival(
+    current_pass: Callable[[], int],
+    plain_pass: list[int],
+    arrived: dict[_Key, None],
+    otherwise: Callable[[_Key], None],
+    key: _Key,
+    grad: object,
+    /,
+) -> None:
+    """An autograd hook. In the pass that `plain_pass` holds it adds `key` to `arrived`, and does no more."""
+
 def mark_background_thread() -> None:
     """Make this thread's waits spin less, except while a caller is waiting."""
 

@@ -14,6 +14,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ringreduce._native import note_arrival
 from ringreduce.errors import RingreduceError
 from ringreduce.torch import autotune, internals
 from ringreduce.torch.buckets import Bucket
@@ -34,7 +35,7 @@ class Hooks:
         self._gradients = WeakIdKeyDictionary()
         self._policy_numbers = itertools.count(1)
         self._backward: int | None = None
-        self._plain_backward: int | None = None  # A pass in which the hooks only note what arrives.
+        self._plain_backward: list[int] = []  # This pass, if the hooks need only note what arrives.
         self._hooked_after = False  # Until some pass is not plain, one hook for each parameter is enough.
         self._hooking = threading.Lock()
         self._local = reducer.local
@@ -106,9 +107,9 @@ class Hooks:
             )
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
+        before = partial(note_arrival, current_backward, self._plain_backward, self._local, self._before, gradient)
         with _taking_hooks(parameter):
-            before = torch.utils.hooks.unserializable_hook(partial(self._before, gradient))
-            gradient.hooks = [parameter.register_hook(before)]
+            gradient.hooks = [parameter.register_hook(torch.utils.hooks.unserializable_hook(before))]
         if self._hooked_after:
             self._attach_after(gradient, parameter)
 
@@ -125,11 +126,8 @@ class Hooks:
                     self._attach_after(gradient, parameter)
             self._hooked_after = True
 
-    def _before(self, gradient: Gradient, _: Any) -> None:
+    def _before(self, gradient: Gradient) -> None:
         """Before accumulation, and also in autograd.grad(), which accumulates nothing."""
-        if current_backward() == self._plain_backward:
-            self._local[gradient] = None
-            return
         if current_backward() != self._backward:
             self._enter()
         if self._deferred is not None:
@@ -138,7 +136,7 @@ class Hooks:
         if gradient.policy.due is None:
             self._decide(gradient.policy)
             if self._is_plain(gradient.policy):
-                self._plain_backward = self._backward
+                self._plain_backward[:] = [current_backward()]
                 self._local[gradient] = None
                 return
         if not self._hooked_after:
@@ -150,7 +148,7 @@ class Hooks:
 
     def _after(self, gradient: Gradient, parameter: torch.Tensor) -> None:
         self._local[gradient] = None
-        if self._plain_backward is not None:
+        if self._plain_backward:
             return
         gradient.policy.accumulated = True
         bucket = gradient.bucket
@@ -219,9 +217,10 @@ class Hooks:
         node = internals.enclosing_node()
         if node is not None and (failed or self._enter_before(node.next_functions)):
             return  # Re-entrant checkpointing: the outer pass goes on.
-        if self._plain_backward is not None:
+        if self._plain_backward:
+            self._plain_backward.clear()
             self._forget_unaccumulated()
-            self._policies[0].accumulated, self._plain_backward = bool(self._local), None
+            self._policies[0].accumulated = bool(self._local)
         policies, accumulated = self._policies, [each for each in self._policies if each.accumulated]
         self._backward, self._policies, self._deferred = None, [], None
         try:
