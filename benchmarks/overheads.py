@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 WATCHDOG_SHARE, TIMELINE_SHARE = 0.01, 0.03
-_TURNS = 10
+_TURNS = 30  # Neighbouring turns differ by as much as the target, with or without a timeline.
 
 
 def _watchdog_seconds(own_threads: set[int]) -> float:
