@@ -83,10 +83,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        op = resolve_op(op, average) if op is None or average is not None else op
-        return self._start_allreduce(
-            tensor, name, process_set, (op, prescale_factor, postscale_factor, False)
-        )
+        how = resolve_op(op, average), prescale_factor, postscale_factor, False
+        return self._start_allreduce(tensor, name, process_set, how)
 
     def allreduce_async_(
         self,
@@ -98,8 +96,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everyone,
     ) -> int:
-        op = resolve_op(op, average) if op is None or average is not None else op
-        return self._start_allreduce(tensor, name, process_set, (op, prescale_factor, postscale_factor, True))
+        how = resolve_op(op, average), prescale_factor, postscale_factor, True
+        return self._start_allreduce(tensor, name, process_set, how)
 
     def grouped_allreduce(
         self,
