@@ -188,7 +188,8 @@ NB_MODULE(_native, m) {
       .def("wait_some", &MpiLibrary::wait_some, WithoutGil())
       .def("finalize_at_successful_exit", &MpiLibrary::finalize_at_successful_exit);
 
-  m.def("note_arrival", &note_arrival, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  m.def("note_arrival", &note_arrival, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg().none());
   m.def("start_pulse", &pulse::start);
   m.def("mark_background_thread", [] { in_background = true; });
   m.def("ask_for_short_turns", &ask_for_short_turns);

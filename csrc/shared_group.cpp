@@ -6,8 +6,6 @@
 
 #include <climits>
 
-#include "wait.h"
-
 namespace ringreduce {
 namespace {
 
@@ -16,6 +14,10 @@ constexpr size_t kAlignment = 64;  // A cache line, and a multiple of every elem
 
 // Up to this many bytes over all ranks, each rank reducing everything is cheaper than a second step.
 constexpr size_t kRedundantBytes = 64 << 10;
+
+// Ranks end a step some milliseconds apart. A core that sleeps meanwhile wakes late and with cold caches,
+// and its rank is then the one that the others wait for.
+constexpr double kSpinForMessages = 3e-3;
 
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout = nullptr) {
   syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
@@ -97,7 +99,7 @@ void SharedGroup::allgather(const Buffer& source, const std::vector<Buffer>& par
     copy(outbox(), own);
     arrive();
     copy(parts[rank_].slice(at, slot_bytes_), own);
-    await(kForever);
+    await(Wait(), kForever);
     for (size_t peer = 0; peer < size_; ++peer) {
       if (peer != rank_) copy(parts[peer].slice(at, slot_bytes_), inbox(peer));
     }
@@ -130,7 +132,7 @@ void SharedGroup::post(std::string message) {
 }
 
 std::optional<std::vector<std::string>> SharedGroup::collect(double timeout) {
-  if (!await(timeout)) return std::nullopt;
+  if (!await(Wait(kSpinForMessages), timeout)) return std::nullopt;
   std::vector<std::string> messages(size_);
   for (size_t peer = 0; peer < size_; ++peer) {
     messages[peer].resize(note(peer, step_));
@@ -184,11 +186,10 @@ void SharedGroup::arrive() {
   if (++header_->arrivals == complete && header_->sleepers) futex(header_->arrivals, FUTEX_WAKE, INT_MAX);
 }
 
-bool SharedGroup::await(double timeout) {
+bool SharedGroup::await(Wait wait, double timeout) {
   uint32_t complete = step_ * static_cast<uint32_t>(size_);
   auto reached = [=](uint32_t arrivals) { return static_cast<int32_t>(arrivals - complete) >= 0; };
-  if (reached(header_->arrivals)) return true;
-  for (Wait wait; !reached(header_->arrivals);) {
+  while (!reached(header_->arrivals)) {
     if (wait.spin()) continue;
     // In this order: a rank may complete the step and then leave.
     if (int culprit = header_->culprit; culprit && !reached(header_->arrivals)) throw PeerLeft(culprit - 1);
@@ -205,7 +206,7 @@ bool SharedGroup::await(double timeout) {
 
 void SharedGroup::meet() {
   arrive();
-  await(kForever);
+  await(Wait(), kForever);
 }
 
 void SharedGroup::trade() {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "reduce.h"
+#include "wait.h"
 
 namespace ringreduce {
 
@@ -68,7 +69,7 @@ class SharedGroup {
               const Buffer& next = {nullptr, 0});
 
   void arrive();
-  bool await(double timeout);
+  bool await(Wait wait, double timeout);
   void meet();
   void trade();
 

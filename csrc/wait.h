@@ -43,12 +43,16 @@ class Wait {
   // is given up halfway cannot be resumed, so one that is merely busy is left to finish.
   static constexpr double kSlice = 0.1;
 
+  static constexpr double kSpin = 500e-6;  // Several times what a sleep and a wake-up cost.
+
+  explicit Wait(double callers_spin = kSpin) : callers_spin_(callers_spin) {}
+
   double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   // Passes a moment and returns true, until it is time to sleep instead.
   bool spin() const {
     double waited = elapsed();
-    if (waited >= (in_background && !waiting_callers ? kThriftySpin : kSpin)) return false;
+    if (waited >= (!in_background ? callers_spin_ : waiting_callers ? kSpin : kThriftySpin)) return false;
     if (waited < kBusySeconds) {
       relax();
     } else {
@@ -66,7 +70,6 @@ class Wait {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr double kBusySeconds = 2e-6;
-  static constexpr double kSpin = 500e-6;  // Several times what a sleep and a wake-up cost.
   static constexpr double kThriftySpin = 30e-6;
 
   static void relax() {
@@ -77,6 +80,7 @@ class Wait {
 #endif
   }
 
+  double callers_spin_;
   Clock::time_point start_ = Clock::now();
   double next_check_ = kSlice;
 };

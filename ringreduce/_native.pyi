@@ -1,7 +1,10 @@
 """The C++ in csrc/. Whatever moves bytes or waits releases the GIL."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+_Key = TypeVar("_Key")
 
 class Buffer:
     """A view of bytes that may lie in many places. Its maker keeps the memory alive."""

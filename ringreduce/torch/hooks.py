@@ -107,7 +107,9 @@ class Hooks:
             )
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
-        before = partial(note_arrival, current_backward, self._plain_backward, self._local, self._before, gradient)
+        before = partial(
+            note_arrival, current_backward, self._plain_backward, self._local, self._before, gradient
+        )
         with _taking_hooks(parameter):
             gradient.hooks = [parameter.register_hook(torch.utils.hooks.unserializable_hook(before))]
         if self._hooked_after:
