@@ -118,7 +118,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
                 "Pass steps_per_epoch to it or to fit()."
             )
 
-    def stretch_to(self, steps: int) -> None:
+    def _stretch_to(self, steps: int) -> None:
         """The longest rank's epoch. With epochs of their own lengths, the ranks would use different rates."""
         self._steps = self.steps_per_epoch or steps
 

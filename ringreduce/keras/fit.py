@@ -53,7 +53,7 @@ class _Fit:
         if self._joins and not even:
             for each in self._callbacks.callbacks:
                 if isinstance(each, LearningRateScheduleCallback):
-                    each.stretch_to(-negated_most)
+                    each._stretch_to(-negated_most)
         return even or self._joins
 
     def end_steps(self) -> None:
