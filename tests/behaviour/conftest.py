@@ -3,6 +3,7 @@
 To run some by hand: ringrun -np 3 python -m pytest -x tests/behaviour/check_allreduce.py
 """
 
+import gc
 import os
 
 import pytest
@@ -15,6 +16,7 @@ from tests.behaviour.routes import DEVICE, ROUTES
 @pytest.fixture(scope="session", params=ROUTES)
 def route(request):
     """Starts the job anew with each transport."""
+    gc.freeze()  # Otherwise every full collection goes through all that PyTorch has imported.
     hvd.init()
     settings = ROUTES[request.param](hvd.rank())
     hvd.shutdown()

@@ -36,6 +36,7 @@ def test_the_v1_example_trains_on_two_hosts_and_resumes(tmp_path):
     if not hosts.available():
         pytest.skip("network namespaces cannot be made here")
     mpirun = "mpirun -np 2 -x PATH -mca btl_tcp_if_include eth0 -H host1:1,host2:1".split()  # noqa: SIM905
+    mpirun += ["--bind-to", "none"]  # Both hosts would take this machine's first core.
     example = ["python", "examples/tensorflow_v1.py", "--checkpoints", tmp_path]
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     with hosts.Cluster(2) as cluster:

@@ -11,11 +11,12 @@ assert len(shapes) == 314
 parameters = [torch.nn.Parameter(torch.full(shape, float(hvd.rank()))) for shape in shapes]
 optimizer = hvd.DistributedOptimizer(torch.optim.SGD(parameters, lr=1))
 hvd.broadcast_parameters(parameters, root_rank=0)
+# Small whole numbers, so that the result is exact.
+numbers = torch.arange(max(map(torch.numel, parameters)) + len(shapes)).remainder_(251).float()
 
 
 def pattern(index):
-    """Small whole numbers, so that the result is exact."""
-    return (torch.arange(parameters[index].numel()) + index).remainder_(251).float().view(shapes[index])
+    return numbers[index:][: parameters[index].numel()].view(shapes[index])
 
 
 steps = range(1, 4)
