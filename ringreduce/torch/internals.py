@@ -33,7 +33,10 @@ def storage_users(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def likeness(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
-    """Tells in one call whether its arguments differ from these only in their addresses and values."""
+    """Tells in one call whether its arguments differ from these only in their addresses and values.
+
+    Never give it a nested tensor: PyTorch aborts the process.
+    """
     guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guards is None:  # PyTorch no longer uses it itself. Without it we are only slower.
         return lambda *_: False

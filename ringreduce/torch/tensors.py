@@ -41,6 +41,10 @@ class Tensors(Framework):
             raise TypeError(
                 f"its layout is {tensor.layout}. Pass tensor.to_dense(), or use sparse_allreduce_async()."
             )
+        if tensor.is_nested:
+            raise TypeError(
+                "it is a nested tensor. Pass tensor.to_padded_tensor(0), or its parts as a group."
+            )
         if writable:  # Autograd must notice if it still needs the old values.
             increment_version(tensor)
         if not tensor.is_contiguous() or tensor.is_neg() or (name[0] == "c" and tensor.is_conj()):
@@ -54,7 +58,7 @@ class Tensors(Framework):
         is_alike = internals.likeness([like])
 
         def find(tensor: torch.Tensor) -> int:
-            if not is_alike(tensor):
+            if getattr(tensor, "is_nested", True) or not is_alike(tensor):
                 return 0
             if writable:
                 increment_version(tensor)

@@ -109,3 +109,10 @@ def test_a_sparse_result_may_be_asked_for_twice():
     result = hvd.sparse_allreduce_async(torch.ones(2).to_sparse(), "twice", hvd.Average)
     for each in result(), result():
         torch.testing.assert_close(each.to_dense(), torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused_under_a_name_that_has_been_used():
+    hvd.synchronize(hvd.allreduce_async(torch.ones(2, 2), name="recurring"))
+    with pytest.raises(TypeError, match="nested tensor"):
+        hvd.allreduce_async(torch.nested.nested_tensor([torch.ones(2)] * 2), name="recurring")
