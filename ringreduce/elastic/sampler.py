@@ -31,6 +31,7 @@ class ElasticSampler:
         self._interrupted = False  # The restored state was in the middle of a pass.
         self._short_step_done = False
         self._batch_size = 0
+        self._whole_batch = 0  # The loader's batch size, if it drops shorter ones.
         _samplers.add(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -46,14 +47,13 @@ class ElasticSampler:
         """Note that every rank has used its next batch. `batch_size` is the loader's."""
         self._short_step_done = self.uneven
         self._batch_size = max(batch_size, self._batch_size)  # The last batch may be shorter on some ranks.
-        self.processed_num = min(len(self.dataset), self.processed_num + self._batch_size * runtime.size())
+        self._advance(self._batch_size * runtime.size())
 
     @property
     def uneven(self) -> bool:
-        """Whether the ranks may be out of step until join(), because only some run a last batch."""
-        left, ranks = len(self.dataset) - self.processed_num, runtime.size()
-        lacking = self._batch_size * ranks - left  # A loader with drop_last passes over a short batch.
-        return self._short_step_done or (self._in_pass and (0 < left < ranks or 0 < lacking < ranks))
+        """Whether the ranks are out of step until join(), because only some get a last batch."""
+        left = len(self.dataset) - self.processed_num
+        return self._short_step_done or (self._in_pass and 0 < left < runtime.size())
 
     def reset(self) -> None:
         """Horovod's call after a change of size. Here each pass looks at the size afresh."""
@@ -81,23 +81,31 @@ class ElasticSampler:
     def restored_exactly(self) -> None:
         """Called once the random generators are back too, with as many ranks as before."""
 
+    def _end(self) -> int:
+        """Where one rank would drop a short batch, all drop that step."""
+        samples = len(self.dataset)
+        return samples - (samples - self._start) % (self._whole_batch * runtime.size() or 1)
+
+    def _advance(self, samples: int) -> None:
+        done = self.processed_num + samples
+        self.processed_num = done if done < self._end() else len(self.dataset)
+
     def _places(self) -> range:
-        return range(self._start + runtime.rank(), len(self.dataset), runtime.size())
+        return range(self._start + runtime.rank(), self._end(), runtime.size())
 
     def __len__(self) -> int:
         return len(self._places())
 
     def __iter__(self) -> Iterator[int]:
-        if self.uneven:
-            control.join()
-        if self._in_pass and self.processed_num >= len(self.dataset):
+        if self._in_pass and not self.uneven and self.processed_num >= len(self.dataset):
             self.processed_num = 0  # The script goes round again without set_epoch().
         self._start = self.processed_num
         self._in_pass, self._just_restored, self._batch_size = True, False, 0
+        self._advance(0)
         order, places = list(range(len(self.dataset))), self._places()
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
-        yield from order[places.start :: places.step]
+        yield from order[places.start : places.stop : places.step]
 
 
 def settle() -> None:

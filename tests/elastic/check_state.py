@@ -1,5 +1,6 @@
 """The State classes inside the ranks of a job that is not elastic."""
 
+import math
 import random
 import threading
 from collections import defaultdict
@@ -129,26 +130,24 @@ def test_horovods_loop_uses_each_sample_once_without_join(samples, drop_last):
         state.commit()
         order = list(range(samples))
         random.Random(7 + epoch).shuffle(order)
-        batches = [(len(order[rank::SIZE]) + (not drop_last)) // 2 for rank in range(SIZE)]
-        assert seen == order[RANK::SIZE][: 2 * batches[RANK]]
-        assert state.steps == schedule.last_epoch == (epoch + 1) * max(batches)
+        steps = (math.floor if drop_last else math.ceil)(samples / (2 * SIZE))
+        assert seen == order[RANK::SIZE][: 2 * steps]
+        assert state.steps == schedule.last_epoch == (epoch + 1) * steps
     assert len(set(hvd.allgather_object(model.weight.item()))) == 1
 
 
-def one_pass(sampler):
+def one_pass(sampler, **options):
     lengths = []
-    for index, _ in enumerate(loader := DataLoader(sampler.dataset, 2, sampler=sampler)):
+    for index, _ in enumerate(loader := DataLoader(sampler.dataset, 2, sampler=sampler, **options)):
         sampler.record_batch(index, 2)
         lengths.append(len(loader))
     return lengths
 
 
-@pytest.mark.parametrize("lacking", [0, 1])
-def test_a_loaders_length_holds_through_a_pass_and_the_next_pass_is_whole(lacking):
+def test_a_loaders_length_holds_through_a_pass_and_the_next_pass_is_whole():
     """Warm-up schedules divide by the length, and not every script calls set_epoch()."""
-    sampler = ElasticSampler(range(6 * SIZE - lacking))
+    sampler = ElasticSampler(range(6 * SIZE))
     assert one_pass(sampler) == one_pass(sampler) == [3, 3, 3]
-    hvd.join()
     sampler.load_state_dict(sampler.state_dict())
     assert one_pass(sampler) == [] and len(one_pass(sampler)) == 3
 
@@ -190,6 +189,14 @@ def test_what_an_optimizer_trains_is_restored_in_place():
     state.restore()
     assert state.scale is scale and state.nets == {"critics": [net], "best": 1}
     assert scale.item() == net.weight.item() == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_all_ranks_drop_a_step_that_is_short_on_one(workers):
+    sampler, how = ElasticSampler(range(6 * SIZE - 1)), {"drop_last": True, "num_workers": workers}
+    assert one_pass(sampler, **how) == one_pass(sampler, **how) == [2, 2]
+    sampler.load_state_dict({"epoch": 0, "processed_num": 4 * SIZE})
+    assert one_pass(sampler, **how) == [] and one_pass(sampler, **how) == [2, 2]
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: [model]])

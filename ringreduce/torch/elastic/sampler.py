@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 
 import torch
-from torch.utils.data import Sampler
+from torch.utils.data import BatchSampler, Sampler
 
 from ringreduce.elastic import sampler
 
@@ -27,4 +28,9 @@ class ElasticSampler(sampler.ElasticSampler, Sampler[int]):
         if self._just_restored and self._rewind_to is not None:
             torch.set_rng_state(self._rewind_to)
         self._rewind_to = None
+        # Nothing tells a sampler of the loader's drop_last, so look at who is drawing from it.
+        batches = sys._getframe(1).f_locals.get("self")
+        self._whole_batch = (
+            batches.batch_size if isinstance(batches, BatchSampler) and batches.drop_last else 0
+        )
         yield from super().__iter__()
