@@ -1,4 +1,4 @@
-// How every wait behaves: spin for microseconds, then sleep, and stay open to Ctrl-C.
+// How every wait behaves: spin briefly, then sleep, and stay open to Ctrl-C.
 #pragma once
 
 #include <sched.h>

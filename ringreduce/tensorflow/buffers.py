@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ringreduce.collectives.framework import Description
+from ringreduce.collectives.framework import Description, Framework
 from ringreduce.dtypes import DTYPES
 from ringreduce.tensorflow._kernels import Call
 
@@ -33,8 +33,8 @@ _BY_XLA_NUMBER = {
 Operand = tuple[int, int, Description]  # Its place among the op's inputs, its address, and what it is.
 
 
-class Buffers:
-    """A Framework whose tensors are Operands. A result takes the place of the input that it is like."""
+class Buffers(Framework):
+    """Its tensors are Operands. A result takes the place of the input that it is like."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
