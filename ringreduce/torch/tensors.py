@@ -19,6 +19,7 @@ from ringreduce.dtypes import DTYPES
 from ringreduce.torch import internals
 
 _NAMES = {getattr(torch, name): name for name in DTYPES}
+_COMPLEX = {name for dtype, name in _NAMES.items() if dtype.is_complex}
 
 # Touching new memory a small page at a time takes longer than the transfer. NumPy asks for huge pages too.
 _LARGE_BYTES = 4 << 20
@@ -31,28 +32,19 @@ look_past(os.path.dirname(torch.__file__))
 
 class Tensors(Framework):
     def unpack(self, tensor: Any, writable: bool) -> tuple[torch.Tensor, int, Description]:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"expected a torch.Tensor, not a {type(tensor).__name__}. Use torch.as_tensor().")
-        name = _NAMES.get(tensor.dtype)
-        if name is None:
-            raise unsupported_dtype(tensor.dtype)
+        try:  # Each of PyTorch's calls shows in a small collective, so the cause is sought afterwards.
+            address, name, shape = tensor.data_ptr(), _NAMES[tensor.dtype], tensor.shape
+        except (AttributeError, KeyError, RuntimeError):
+            raise _refusal(tensor) from None
         device = "cpu" if tensor.is_cpu else _other_device(tensor)
-        if tensor.layout is not torch.strided:
-            raise TypeError(
-                f"its layout is {tensor.layout}. Pass tensor.to_dense(), or use sparse_allreduce_async()."
-            )
-        if tensor.is_nested:
-            raise TypeError(
-                "it is a nested tensor. Pass tensor.to_padded_tensor(0), or its parts as a group."
-            )
+        if not address and tensor.numel():
+            raise _refusal(tensor)
         if writable:  # Autograd must notice if it still needs the old values.
             increment_version(tensor)
-        if not tensor.is_contiguous() or tensor.is_neg() or (name[0] == "c" and tensor.is_conj()):
+        if not tensor.is_contiguous() or tensor.is_neg() or (name in _COMPLEX and tensor.is_conj()):
             tensor = _dense_copy(tensor, writable)
-        address = tensor.data_ptr()
-        if not address and tensor.numel():
-            raise TypeError(f"this {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
-        return tensor, address, (name, tensor.shape, device)
+            address = tensor.data_ptr()
+        return tensor, address, (name, shape, device)
 
     def finder(self, like: torch.Tensor, writable: bool) -> Callable[[Any], int]:
         is_alike = internals.likeness([like])
@@ -108,6 +100,20 @@ class _Stream:
 
     def diverted(self, handle: int) -> AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.ExternalStream(handle, self.device))
+
+
+def _refusal(tensor: object) -> TypeError:
+    if not isinstance(tensor, torch.Tensor):
+        return TypeError(f"expected a torch.Tensor, not a {type(tensor).__name__}. Use torch.as_tensor().")
+    if tensor.dtype not in _NAMES:
+        return unsupported_dtype(tensor.dtype)
+    if tensor.is_nested:
+        return TypeError("it is a nested tensor. Pass tensor.to_padded_tensor(0), or its parts as a group.")
+    if tensor.layout is not torch.strided:
+        return TypeError(
+            f"its layout is {tensor.layout}. Pass tensor.to_dense(), or use sparse_allreduce_async()."
+        )
+    return TypeError(f"this {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
 
 
 def _other_device(tensor: torch.Tensor) -> str:
