@@ -4,6 +4,7 @@ import pytest
 
 from tests.elastic import stress
 from tests.elastic.tools import Run, kill_host, signal_all
+from tests.watchdog.test_hosts import await_connections
 
 PAIR = "-H", "host1,host2"
 
@@ -62,6 +63,7 @@ def test_a_host_that_the_others_cannot_reach_is_left_out_until_they_can(cluster,
     flags = "-H", "host1,host2,host3", "--min-np", 2, "--silence-seconds", 2, "--start-timeout", 5
     with Run(tmp_path, *flags, "--blacklist-cooldown-range", 0.5, 0.5, cluster=cluster) as run:
         run.until_step(2)
+        await_connections(cluster)  # An earlier cut is taken for a firewall.
         cluster.cut("host1")
         run.until("starting again on host2:1, host3:1")
         run.until("host1 is left out")  # Trying it again must not stop the others.
